@@ -1,0 +1,52 @@
+"""Checkpoints of every supported family, loaded into one form: `Model`."""
+
+from __future__ import annotations
+
+import os
+from importlib import import_module
+from pathlib import Path
+
+from knnmt.errors import ModelError
+from knnmt.models.model import Model
+
+__all__ = ["Model", "load_model"]
+
+# `model_type` in config.json -> the module that loads it.
+_FAMILIES = {"t5": "t5", "mt5": "t5"}
+
+
+def load_model(
+    name_or_folder: str | os.PathLike[str],
+    source: str | None,
+    target: str | None,
+    revision: str | None = None,
+) -> Model:
+    """Loads a hub model, a transformers folder, or a fairseq folder or checkpoint.
+
+    A language may be None where the model leaves no choice. `revision` is a hub branch, tag or
+    commit.
+    """
+    name = os.fspath(name_or_folder)
+    if _is_fairseq(name):
+        return import_module("knnmt.models.fairseq").load(name, source, target)
+
+    from knnmt.models.repository import open_repository
+
+    repository = open_repository(name, revision)
+    family = repository.config.get("model_type")
+    if not isinstance(family, str) or family not in _FAMILIES:
+        raise ModelError(
+            f'"{name}" has the architecture {family!r}, which knnmt does not run natively. '
+            f"Choose one of {', '.join(_FAMILIES)}, or a fairseq Transformer."
+        )
+    try:
+        return import_module(f"knnmt.models.{_FAMILIES[family]}").load(repository, source, target)
+    except OSError as error:
+        raise ModelError(f'Cannot read the model "{name}": {error}.') from error
+
+
+def _is_fairseq(name: str) -> bool:
+    path = Path(name.split(os.pathsep)[0]).expanduser()  # fairseq writes an ensemble as a.pt:b.pt
+    if path.is_dir():
+        return not (path / "config.json").exists() and any(path.glob("*.pt"))
+    return path.suffix == ".pt"

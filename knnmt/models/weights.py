@@ -1,0 +1,88 @@
+"""A transformers checkpoint's tensors, by name, as float32."""
+
+from __future__ import annotations
+
+import json
+import mmap
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from knnmt.errors import ModelError
+from knnmt.models.repository import Config, Repository, damaged
+from knnmt.models.spec import Floats, Linear
+
+_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+# NumPy has no bfloat16, so its bits are held as uint16 until they are widened.
+_SAFETENSORS_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+
+
+class Weights:
+    """float32 tensors are read-only views of the mapped file; other types are widened once."""
+
+    def __init__(self, repository: Repository) -> None:
+        self._model = repository.name
+        self._tensors: dict[str, NDArray[Any]] = {}
+        paths = [repository.require(*_FILES)]
+        if paths[0].suffix == ".json":
+            shards = sorted(set(Config(paths[0])["weight_map"].values()))
+            paths = [repository.require(Path(shard).name) for shard in shards]
+        for path in paths:
+            if path.suffix == ".safetensors":
+                tensors = _map_safetensors(path)
+            else:
+                tensors = import_module("knnmt.models.pickled").read_checkpoint(path)
+            # A checkpoint saved without its output layer has no "model." before its names.
+            self._tensors |= {name.removeprefix("model."): each for name, each in tensors.items()}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def get(self, *names: str) -> Floats:
+        """The first of `names` that is present: tied tensors are saved under any one of theirs."""
+        name = next((name for name in names if name in self), None)
+        if name is None:
+            raise ModelError(
+                f'The weights of "{self._model}" lack "{names[0]}". '
+                "Give an unquantised encoder-decoder checkpoint that matches its config.json."
+            )
+        tensor = self._tensors[name]
+        if tensor.dtype == np.uint16:
+            tensor = np.left_shift(tensor, 16, dtype=np.uint32).view(np.float32)
+        self._tensors[name] = np.require(tensor, np.float32, ["C_CONTIGUOUS", "ALIGNED"])
+        return self._tensors[name]
+
+    def linear(self, name: str, scale: float = 1.0) -> Linear:
+        weight = self.get(f"{name}.weight")
+        bias = self.get(f"{name}.bias") if f"{name}.bias" in self else None
+        if scale == 1:
+            return Linear(weight, bias)
+        factor = np.float32(scale)
+        return Linear(weight * factor, None if bias is None else bias * factor)
+
+
+def _map_safetensors(path: Path) -> dict[str, NDArray[Any]]:
+    """The safetensors package would copy every tensor, and cannot give bfloat16 to NumPy."""
+    try:
+        with path.open("rb") as file:
+            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        start = 8 + int.from_bytes(data[:8], "little")
+        if start > len(data):
+            raise ValueError("it is not a whole safetensors file")
+        tensors = {}
+        for name, entry in json.loads(data[8:start]).items():
+            if name != "__metadata__" and entry["dtype"] in _SAFETENSORS_TYPES:
+                begin, end = entry["data_offsets"]
+                raw = np.frombuffer(data, np.uint8, end - begin, start + begin)
+                tensors[name] = raw.view(_SAFETENSORS_TYPES[entry["dtype"]]).reshape(entry["shape"])
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise damaged(path, error) from error
+    return tensors

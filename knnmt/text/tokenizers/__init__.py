@@ -1,0 +1,1 @@
+"""The tokenizers of transformers checkpoints, read without transformers."""

@@ -1,0 +1,48 @@
+from pathlib import Path
+
+import pytest
+from tiny_models import make_t5
+
+from knnmt.models import load_model
+
+SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+def pytest_generate_tests(metafunc):
+    """A test or fixture that takes `device` runs on each device of this machine."""
+    if "device" in metafunc.fixturenames:
+        from knnmt.engine import available_devices
+
+        metafunc.parametrize("device", available_devices(), scope="session")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def user_cache(tmp_path_factory):
+    """Keeps tests, and the commands that they start, out of the real cache."""
+    folder = tmp_path_factory.mktemp("cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("KNNMT_CACHE", str(folder))
+        yield folder
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    if not SHARED_DATA.is_dir():
+        pytest.skip("needs the corpora in ../shared/data, which are not part of the repository")
+    return SHARED_DATA
+
+
+@pytest.fixture(scope="session")
+def tiny_t5(tmp_path_factory):
+    """The folder of a random-weight T5, English to German or French."""
+    return make_t5(tmp_path_factory.mktemp("tiny-t5"))
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tiny_t5):
+    return load_model(tiny_t5, "en", "de")
+
+
+@pytest.fixture(scope="session")
+def t5_small():
+    return load_model("google-t5/t5-small", "en", "de")
