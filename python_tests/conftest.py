@@ -1,4 +1,5 @@
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from tiny_models import make_t5
@@ -46,3 +47,26 @@ def tiny_model(tiny_t5):
 @pytest.fixture(scope="session")
 def t5_small():
     return load_model("google-t5/t5-small", "en", "de")
+
+
+@pytest.fixture(scope="session")
+def make_family(tmp_path_factory):
+    """Gives the tiny checkpoint of a family in `tiny_families.MAKERS`, made on first use."""
+    from tiny_families import MAKERS
+
+    made = {}
+
+    def make(name):
+        if name not in made:
+            folder = tmp_path_factory.mktemp(name)
+            tokenizer, generate = MAKERS[name](folder)
+            made[name] = SimpleNamespace(
+                name=name,
+                folder=folder,
+                tokenizer=tokenizer,
+                generate=generate,
+                model=load_model(folder, "en", "de"),
+            )
+        return made[name]
+
+    return make

@@ -12,7 +12,15 @@ from knnmt.models.model import Model
 __all__ = ["Model", "load_model"]
 
 # `model_type` in config.json -> the module that loads it.
-_FAMILIES = {"t5": "t5", "mt5": "t5"}
+_FAMILIES = {
+    "t5": "t5",
+    "mt5": "t5",
+    "marian": "marian",
+    "fsmt": "fsmt",
+    "bart": "bart",
+    "mbart": "mbart",
+    "m2m_100": "m2m_100",
+}
 
 
 def load_model(
@@ -43,10 +51,17 @@ def load_model(
         return import_module(f"knnmt.models.{_FAMILIES[family]}").load(repository, source, target)
     except OSError as error:
         raise ModelError(f'Cannot read the model "{name}": {error}.') from error
+    except (LookupError, TypeError, ValueError) as error:
+        raise ModelError(
+            f'The files of "{name}" are not those of a {family} checkpoint ({error!r}). '
+            "Check its config.json and its tokenizer, or download it again."
+        ) from error
 
 
 def _is_fairseq(name: str) -> bool:
-    path = Path(name.split(os.pathsep)[0]).expanduser()  # fairseq writes an ensemble as a.pt:b.pt
+    path = Path(name).expanduser()
+    if not path.exists():  # an ensemble is a.pt:b.pt, and settings may follow a "?"
+        path = Path(name.partition("?")[0].split(os.pathsep)[0]).expanduser()
     if path.is_dir():
         return not (path / "config.json").exists() and any(path.glob("*.pt"))
     return path.suffix == ".pt"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol
 
 from knnmt.errors import ModelError
 from knnmt.models.fingerprint import fingerprint
@@ -23,6 +23,12 @@ _ACTIVATIONS: dict[str, Activation] = {
 }
 
 
+class ListedTokenizer(Tokenizer, Protocol):
+    @property
+    def vocabulary(self) -> str:
+        """Every piece that text can yield, in the order of their ids."""
+
+
 def activation(repository: Repository, name: str) -> Activation:
     if name not in _ACTIVATIONS:
         raise ModelError(
@@ -36,11 +42,11 @@ def assemble(
     repository: Repository,
     languages: tuple[str, str],
     spec: TransformerSpec,
-    tokenizer: Tokenizer,
+    tokenizer: ListedTokenizer,
     tokens: SpecialTokens,
-    vocabulary: str,  # every piece, in id order
-    max_length: int,
+    max_length: int | None = None,  # by default, as far as the position table goes
 ) -> Model:
+    max_length = max_length or repository.config["max_position_embeddings"]
     task = str([tokenizer.encode_sources([""]), tokenizer.encode_targets([""]), tokens.start])
     return Model(
         name=repository.name,
@@ -50,7 +56,7 @@ def assemble(
         members=[spec],
         tokenizer=tokenizer,
         tokens=tokens,
-        fingerprint=fingerprint([spec], vocabulary, task),
+        fingerprint=fingerprint([spec], tokenizer.vocabulary, task),
         max_source_length=max_length,
         max_target_length=max_length,
         defaults=_search_defaults(repository.generation),

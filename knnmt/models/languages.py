@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from knnmt.errors import ModelError
+from knnmt.languages import closest, language_tag
 
 # For prompts: the English name, and the language's own, which shows the script that it needs.
 NAMES = {
@@ -52,11 +53,20 @@ NAMES = {
     "vi": ("Vietnamese", "Tiếng Việt"),
     "zh": ("Chinese", "中文"),
 }
+# Languages that models know only under the code of one variety.
+_VARIETIES = {"no": "nb", "nb": "no", "ps": "pbt", "qu": "quy", "ff": "fuv"}
 
 
 def primary(code: str) -> str:
-    """The language without its region or script: "en" for en-US, en_GB.UTF-8 and EN."""
-    return re.split(r"[-_.@]", code.strip())[0].lower()
+    """The language without its region or script: "en" for en-US, en_GB.UTF-8, EN, eng, English."""
+    language = re.split(r"[-_.@]", code.strip())[0].lower()
+    if len(language) <= 2:
+        return language
+    from babel.core import get_global
+
+    if len(language) > 3:
+        language = language_tag(language) or language
+    return get_global("language_aliases").get(language, language).partition("_")[0]
 
 
 def choose_pair(
@@ -88,3 +98,30 @@ def require_both(model: str, source: str | None, target: str | None) -> tuple[st
     if not source or not target:
         raise ModelError(f'"{model}" does not fix its languages. Give both --from and --to.')
     return source, target
+
+
+def find_code(asked: str, codes: Collection[str]) -> str | None:
+    """The model's code for a language: de_DE or deu_Latn for "de", zho_Hant for "zh-TW"."""
+    for code in codes:
+        if code.lower() == asked.lower().replace("-", "_"):
+            return code
+    # mBART's regions are placeholders (en_XX, ar_AR), whereas a script is meant.
+    tags = {re.sub("_[A-Z]{2}$", "", code): code for code in reversed(list(codes))}
+    ordered = list(reversed(tags))
+    language = primary(asked)
+    found = closest(asked, ordered) or closest(_VARIETIES.get(language, asked), ordered)
+    return tags.get(found or language)
+
+
+def language_token(model: str, asked: str, tokens: Mapping[str, int]) -> tuple[str, int]:
+    """The shortest usual tag that names the same language token, and that token."""
+    code = find_code(asked, tokens)
+    if code is None:
+        known = sorted(tokens)
+        near = [each for each in known if each[:1] == asked[:1].lower()] or known
+        listed = ", ".join(known) if len(known) <= 30 else f"such as {', '.join(near[:12])}"
+        raise ModelError(
+            f'"{model}" does not know the language "{asked}". Use one of its codes: {listed}.'
+        )
+    short = primary(asked)
+    return short if find_code(short, tokens) == code else asked, tokens[code]

@@ -56,6 +56,18 @@ class Repository:
         path = self.find(file)
         return Config(path) if path else {}
 
+    def added_tokens(self) -> dict[str, int]:
+        """Words that fine-tuning added to a tokenizer that has no tokenizer.json."""
+        entries = self.settings("tokenizer_config.json").get("added_tokens_decoder")
+        if entries is None:
+            return self.settings("added_tokens.json")
+        return {entry["content"]: int(i) for i, entry in entries.items() if not entry["special"]}
+
+    @cached_property
+    def tokenizer_class(self) -> str:
+        named = self.settings("tokenizer_config.json").get("tokenizer_class")
+        return named or self.config.get("tokenizer_class") or ""
+
     @cached_property
     def config(self) -> Config:
         return Config(self.require("config.json"))

@@ -23,11 +23,11 @@ from knnmt.models.spec import (
     TransformerSpec,
 )
 from knnmt.models.weights import Weights
-from knnmt.text.tokenizers.subwords import Subwords, SubwordTokenizer, read_subwords
+from knnmt.text.tokenizers.subwords import Subwords, SubwordTokenizer
 
 
 def load(repository: Repository, source: str | None, target: str | None) -> Model:
-    subwords = read_subwords(repository.require("tokenizer.json", "spiece.model"))
+    subwords = _subwords(repository)
     languages, prefix = _task(repository, subwords, source, target)
     spec = _spec(repository, Weights(repository))
     pad = repository.generation.get("pad_token_id", 0)
@@ -39,9 +39,19 @@ def load(repository: Repository, source: str | None, target: str | None) -> Mode
     )
     tokenizer = SubwordTokenizer(subwords, subwords, tokens, spec, prefix=subwords.encode(prefix))
     max_length = repository.config.get("n_positions", 512)
-    return assemble(
-        repository, languages, spec, tokenizer, tokens, tokenizer.vocabulary, max_length
-    )
+    return assemble(repository, languages, spec, tokenizer, tokens, max_length)
+
+
+def _subwords(repository: Repository) -> Subwords:
+    """Imports only the library that this checkpoint needs: start-up time counts."""
+    path = repository.require("tokenizer.json", "spiece.model")
+    if path.suffix == ".json":
+        from knnmt.text.tokenizers.tokenizer_json import JsonSubwords
+
+        return JsonSubwords(path)
+    from knnmt.text.tokenizers.sentence_piece import SentencePieceSubwords
+
+    return SentencePieceSubwords(path, added=repository.added_tokens())
 
 
 def _is_original(config: Config) -> bool:

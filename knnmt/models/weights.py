@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import mmap
-from importlib import import_module
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,13 @@ _FILES = (
 )
 # NumPy has no bfloat16, so its bits are held as uint16 until they are widened.
 _SAFETENSORS_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+_mapped: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
+
+
+def release_pages() -> None:
+    """Takes mapped weights out of this process's memory; they come back if they are read again."""
+    for data in list(_mapped):
+        data.madvise(mmap.MADV_DONTNEED)
 
 
 class Weights:
@@ -39,7 +46,7 @@ class Weights:
             if path.suffix == ".safetensors":
                 tensors = _map_safetensors(path)
             else:
-                tensors = import_module("knnmt.models.pickled").read_checkpoint(path)
+                tensors = _read_pickled(path)
             # A checkpoint saved without its output layer has no "model." before its names.
             self._tensors |= {name.removeprefix("model."): each for name, each in tensors.items()}
 
@@ -54,11 +61,13 @@ class Weights:
                 f'The weights of "{self._model}" lack "{names[0]}". '
                 "Give an unquantised encoder-decoder checkpoint that matches its config.json."
             )
-        tensor = self._tensors[name]
+        saved = tensor = self._tensors[name]
         if tensor.dtype == np.uint16:
             tensor = np.left_shift(tensor, 16, dtype=np.uint32).view(np.float32)
-        self._tensors[name] = np.require(tensor, np.float32, ["C_CONTIGUOUS", "ALIGNED"])
-        return self._tensors[name]
+        tensor = np.require(tensor, np.float32, ["C_CONTIGUOUS", "ALIGNED"])
+        if tensor is not saved:  # tied tensors stay one array
+            self._tensors |= {key: tensor for key, each in self._tensors.items() if each is saved}
+        return tensor
 
     def linear(self, name: str, scale: float = 1.0) -> Linear:
         weight = self.get(f"{name}.weight")
@@ -69,11 +78,22 @@ class Weights:
         return Linear(weight * factor, None if bias is None else bias * factor)
 
 
+def _read_pickled(path: Path) -> dict[str, NDArray[Any]]:
+    from knnmt.models.pickled import read_checkpoint
+
+    saved = read_checkpoint(path)
+    if not isinstance(saved, dict):
+        raise damaged(path, "it holds no table of weights")
+    arrays = {name: each for name, each in saved.items() if isinstance(each, np.ndarray)}
+    return {name: each for name, each in arrays.items() if each.dtype.kind == "f"}
+
+
 def _map_safetensors(path: Path) -> dict[str, NDArray[Any]]:
     """The safetensors package would copy every tensor, and cannot give bfloat16 to NumPy."""
     try:
         with path.open("rb") as file:
             data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        _mapped.add(data)
         start = 8 + int.from_bytes(data[:8], "little")
         if start > len(data):
             raise ValueError("it is not a whole safetensors file")

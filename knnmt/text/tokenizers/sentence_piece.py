@@ -3,39 +3,54 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from sentencepiece import SentencePieceProcessor
 
 from knnmt.models.repository import damaged
-from knnmt.text.tokenizers.subwords import Subwords
+from knnmt.text.tokenizers.subwords import Subwords, in_id_order
 
-_SPECIAL = re.compile(r"</?s>|<pad>|<unk>|<mask>|▁?<extra_id_\d+>|>>\w+<<|__\w+__")
+# Language tokens are >>fra<< in Marian, __fr__ in M2M-100 and fr_XX in mBART.
+_SPECIAL = re.compile(
+    r"</?s>|<pad>|<unk>|<mask>|▁?<extra_id_\d+>|>>\w+<<|__[a-z]{2,3}__|[a-z]{2}_[A-Z]{2}"
+)
 
 
 class SentencePieceSubwords(Subwords):
-    """`ids` numbers the pieces where the checkpoint does not use SentencePiece's own numbers."""
+    """`number` gives ids to the model's pieces, where they are not simply their places.
 
-    def __init__(self, path: Path, ids: Mapping[str, int] | None = None) -> None:
+    `added` are words that are matched before SentencePiece sees the text.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        number: Callable[[list[str]], Mapping[str, int]] | None = None,
+        added: Mapping[str, int] | None = None,
+    ) -> None:
         try:
             self._model = SentencePieceProcessor(model_file=str(path))
         except (OSError, RuntimeError) as error:
             raise damaged(path, error) from error
-        if ids is None:
-            own = self._model.id_to_piece(list(range(len(self._model))))
-            ids = {piece: token for token, piece in enumerate(own)}
-        self._number(ids)
-
-    def _number(self, ids: Mapping[str, int]) -> None:
-        pieces = [""] * (max(ids.values()) + 1)
-        for piece, token in ids.items():
-            pieces[token] = piece
-        self.pieces = pieces
+        own = self._model.id_to_piece(list(range(len(self._model))))
+        ids = dict(number(own)) if number else {piece: token for token, piece in enumerate(own)}
+        words = sorted((word for word in added or () if not _SPECIAL.fullmatch(word)), key=len)
+        ids |= {word: token for word, token in (added or {}).items() if word in words}
+        if "<unk>" not in ids:
+            raise damaged(path, "its vocabulary has no <unk>")
+        self.pieces = in_id_order(ids)
         self.unk = ids["<unk>"]
         self.special = {token for piece, token in ids.items() if _SPECIAL.fullmatch(piece)}
-        self._ids = {piece: token for piece, token in ids.items() if token not in self.special}
+        self._ids = ids
+        self._added = re.compile(f"({'|'.join(map(re.escape, reversed(words))) or '(?!)'})")
 
     def split(self, text: str) -> list[int | str]:
-        pieces = self._model.encode(" ".join(text.split()), out_type=str)
-        return [self._ids.get(piece, piece.replace("▁", " ")) for piece in pieces]
+        pieces: list[str] = []
+        for place, part in enumerate(self._added.split(" ".join(text.split()))):
+            pieces += [part] if place % 2 else self._model.encode(part, out_type=str)
+        parts: list[int | str] = []
+        for piece in pieces:
+            spelled = piece if self._ids.get(piece) in self.special else [piece]
+            parts += [self._ids.get(each, each.replace("▁", " ")) for each in spelled]
+        return parts

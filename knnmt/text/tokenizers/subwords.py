@@ -6,8 +6,8 @@ import codecs
 import re
 import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from functools import cache, cached_property
 
 from knnmt.errors import InputError, ModelError
 from knnmt.models.model import SpecialTokens
@@ -23,7 +23,7 @@ class Subwords(ABC):
     """A vocabulary and the way to split text into it. Text never yields a special token."""
 
     pieces: Sequence[str]  # by id
-    special: Collection[int]
+    special: set[int]
     unk: int
 
     @abstractmethod
@@ -33,6 +33,19 @@ class Subwords(ABC):
     def encode(self, text: str) -> list[int]:
         return [self.unk if isinstance(part, str) else part for part in self.split(text)]
 
+    def keeps(self, character: str) -> bool:
+        """Whether the character comes back unchanged from its ids."""
+        ids = self.encode(character)
+        spelled = b"".join(map(self.spelling, ids)).removeprefix(b" ")
+        return self.unk not in ids and spelled == character.encode() and character != _MARKER
+
+    def special_tokens(self, pattern: str) -> dict[str, int]:
+        """The ids of special tokens that match `pattern`, by its first group."""
+        matches = (
+            (re.fullmatch(pattern, self.pieces[each]), each) for each in sorted(self.special)
+        )
+        return {match[1]: token for match, token in matches if match}
+
     def spelling(self, token: int) -> bytes:
         """The UTF-8 that a token adds to the text; it may be part of a character."""
         piece = self.pieces[token]
@@ -40,19 +53,11 @@ class Subwords(ABC):
         return bytes.fromhex(byte[1]) if byte else piece.replace("▁", " ").encode()
 
 
-def read_subwords(path: Path) -> Subwords:
-    """From a tokenizer.json or a SentencePiece model; only the library needed is imported."""
-    if path.suffix == ".json":
-        from knnmt.text.tokenizers.tokenizer_json import JsonSubwords
-
-        return JsonSubwords(path)
-    from knnmt.text.tokenizers.sentence_piece import SentencePieceSubwords
-
-    return SentencePieceSubwords(path)
-
-
 class SubwordTokenizer:
-    """A `Tokenizer`. A source is `prefix`, the text, eos and `suffix`."""
+    """A `Tokenizer`. A source is `prefix`, the text, eos and `suffix`.
+
+    A target is `opening`, the text and eos; it opens with the forced tokens unless told otherwise.
+    """
 
     def __init__(
         self,
@@ -62,11 +67,13 @@ class SubwordTokenizer:
         spec: TransformerSpec,
         prefix: Sequence[int] = (),
         suffix: Sequence[int] = (),
+        opening: Sequence[int] = (),
     ) -> None:
         self._source, self._target, self._tokens = source, target, tokens
         self._prefix, self._suffix = prefix, [tokens.eos, *suffix]
+        self._opening = opening or tokens.forced
         self._size = len(spec.output.weight)
-        self._writable: dict[str, bool] = {}
+        self._reads, self._writes = cache(source.keeps), cache(target.keeps)
         for side, rows in [(source, len(spec.encoder.embeddings)), (target, self._size)]:
             if any(token not in side.special for token in range(rows, len(side.pieces))):
                 raise ModelError(
@@ -90,8 +97,8 @@ class SubwordTokenizer:
         return [[*self._prefix, *encode(_checked(text)), *self._suffix] for text in texts]
 
     def encode_targets(self, texts: Sequence[str]) -> list[list[int]]:
-        forced, eos = self._tokens.forced, self._tokens.eos
-        return [[*forced, *self._encode_target(_checked(text)), eos] for text in texts]
+        eos = self._tokens.eos
+        return [[*self._opening, *self._encode_target(_checked(text)), eos] for text in texts]
 
     def decode(self, ids: Sequence[int]) -> str:
         return b"".join(map(self._spelling, ids)).decode(errors="replace").strip(" ")
@@ -102,11 +109,11 @@ class SubwordTokenizer:
         return [decoder.decode(self._spelling(token)) for token in ids]
 
     def lacks(self, text: str) -> set[str]:
+        """A letter need only be read: the other language may have another script."""
         return {
             character
             for character in set(_checked(text)) - {" "}
-            if not self._writes(character)
-            or (self._source is not self._target and not _survives(self._source, character))
+            if not self._reads(character) or not (character.isalpha() or self._writes(character))
         }
 
     def _encode_target(self, text: str) -> list[int]:
@@ -114,18 +121,22 @@ class SubwordTokenizer:
         lacking = {each for each in set(text) if not each.isspace() and not self._writes(each)}
         originals = (character for character in text if character in lacking)
         ids: list[int] = []
+        marker = self._marker_bytes if lacking else None
         for part in self._target.split(text.translate(dict.fromkeys(map(ord, lacking), _MARKER))):
-            if isinstance(part, int):
-                ids.append(part)
+            if isinstance(part, str):
+                unknown = (next(originals) if each == _MARKER else each for each in part)
+                ids += [self._size + ord(character) for character in unknown]
                 continue
-            for character in part:
-                ids.append(self._size + ord(next(originals) if character == _MARKER else character))
+            ids.append(part)
+            if marker and ids[-len(marker) :] == marker:
+                ids[-len(marker) :] = [self._size + ord(next(originals))]
         return ids
 
-    def _writes(self, character: str) -> bool:
-        if character not in self._writable:
-            self._writable[character] = _survives(self._target, character)
-        return self._writable[character]
+    @cached_property
+    def _marker_bytes(self) -> list[int] | None:
+        """The marker's ids, in a vocabulary that spells unknown characters byte by byte."""
+        ids = self._target.encode(_MARKER)
+        return None if self._target.unk in ids else ids[-len(_MARKER.encode()) :]
 
     def _spelling(self, token: int) -> bytes:
         if token >= self._size:
@@ -135,10 +146,11 @@ class SubwordTokenizer:
         return self._target.spelling(token)
 
 
-def _survives(subwords: Subwords, character: str) -> bool:
-    ids = subwords.encode(character)
-    spelling = b"".join(map(subwords.spelling, ids))
-    return subwords.unk not in ids and spelling.removeprefix(b" ") == character.encode()
+def in_id_order(ids: Mapping[str, int]) -> list[str]:
+    pieces = [""] * (max(ids.values()) + 1)
+    for piece, token in ids.items():
+        pieces[token] = piece
+    return pieces
 
 
 def _checked(text: str) -> str:

@@ -1,4 +1,4 @@
-"""Subwords from a tokenizer.json."""
+"""Subwords through the tokenizers library."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ import json
 from functools import cached_property
 from pathlib import Path
 
+from tokenizers import Encoding, Tokenizer, decoders, models, pre_tokenizers
+
 from knnmt.models.repository import damaged
 from knnmt.text.tokenizers.subwords import Subwords
-from tokenizers import Encoding, Tokenizer, decoders
 
 # Byte-level BPE writes a printable byte as that character, and the others from U+0100 upwards.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -16,11 +17,14 @@ _BYTES = {0x100 + rank: byte for rank, byte in enumerate(sorted({*range(256)} - 
 
 
 class JsonSubwords(Subwords):
-    def __init__(self, path: Path) -> None:
+    """`path` is a tokenizer.json, or the vocab.json of a byte-level BPE with these `merges`."""
+
+    def __init__(self, path: Path, merges: Path | None = None) -> None:
         try:
-            self._tokenizer = tokenizer = Tokenizer.from_file(str(path))
+            tokenizer = _byte_level(path, merges) if merges else Tokenizer.from_file(str(path))
         except Exception as error:  # the library raises nothing narrower
             raise damaged(path, error) from error
+        self._tokenizer = tokenizer
         tokenizer.no_padding()
         tokenizer.no_truncation()
         tokenizer.encode_special_tokens = True  # that is, read them as text
@@ -71,3 +75,12 @@ class JsonSubwords(Subwords):
         tokenizer = Tokenizer.from_str(json.dumps(description))
         tokenizer.encode_special_tokens = True
         return tokenizer
+
+
+def _byte_level(vocabulary: Path, merges: Path) -> Tokenizer:
+    tokenizer = Tokenizer(models.BPE.from_file(str(vocabulary), str(merges)))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    special = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
+    tokenizer.add_special_tokens([each for each in special if each in tokenizer.get_vocab()])
+    return tokenizer
