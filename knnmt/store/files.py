@@ -1,0 +1,115 @@
+"""A store's folder: its names, its locks, and the life of its immutable parts.
+
+Locks are `flock`s on folders, so they need no files and die with their process.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from xxhash import xxh3_128
+
+from knnmt.store.manifest import Part
+
+DATABASE = "store.sqlite"
+JOURNAL = f"{DATABASE}-journal"
+DAMAGED_DATABASE = "damaged.sqlite"  # kept by a rebuild that could not read every pair
+PARTS = "parts"
+BUILDING = "building"
+
+
+@contextmanager
+def lock(folder: Path, *, wait: bool = True, shared: bool = False) -> Iterator[bool]:
+    """Locks a folder against other threads and processes; yields whether it got the lock."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        kind = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
+        try:
+            fcntl.flock(descriptor, kind if wait else kind | fcntl.LOCK_NB)
+            locked = True
+        except BlockingIOError:
+            locked = False
+        yield locked
+    finally:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # a forked child may hold the descriptor too
+        os.close(descriptor)
+
+
+def sync(path: Path) -> None:
+    """Puts a file's data, or a folder's names, on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        if hasattr(fcntl, "F_FULLFSYNC"):  # macOS's fsync stops at the drive's cache
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+        else:
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def make_folder(folder: Path, mode: int = 0o777) -> None:
+    """`mkdir -p`, durably."""
+    if not folder.is_dir():
+        make_folder(folder.parent)
+        folder.mkdir(mode, exist_ok=True)
+        sync(folder.parent)
+
+
+def file_checksum(path: Path) -> str:
+    factory: Any = xxh3_128
+    with path.open("rb") as file:
+        return str(hashlib.file_digest(file, factory).hexdigest())
+
+
+def part_name(kind: str) -> str:
+    return f"{kind}-{os.urandom(8).hex()}"
+
+
+def seal(folder: Path) -> Part:
+    """Syncs and checksums a finished part, after which a manifest may name it."""
+    files = {}
+    for path in sorted(folder.iterdir()):
+        sync(path)
+        files[path.name] = [path.stat().st_size, file_checksum(path)]
+    sync(folder)
+    sync(folder.parent)
+    return Part(folder.name, files)
+
+
+class NewParts(ExitStack):
+    """Makes folders for parts, and keeps them from being collected until it is closed."""
+
+    def __init__(self, store: Path) -> None:
+        super().__init__()
+        self._store = store
+
+    def make(self, kind: str) -> Path:
+        folder = self._store / PARTS / part_name(kind)
+        with lock(self._store):
+            folder.mkdir()
+            self.enter_context(lock(folder))
+        return folder
+
+
+def is_in_use(folder: Path) -> bool:
+    try:
+        with lock(folder, wait=False) as locked:
+            return not locked
+    except FileNotFoundError:
+        return False
+
+
+def size_on_disk(folder: Path) -> int:
+    total = 0
+    for path in folder.rglob("*"):
+        try:
+            total += path.stat().st_size if path.is_file() else 0
+        except FileNotFoundError:  # collected meanwhile
+            continue
+    return total

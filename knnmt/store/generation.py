@@ -1,0 +1,108 @@
+"""One whole state of a store, loaded for searching."""
+
+from __future__ import annotations
+
+import sqlite3
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from knnmt.memory import Memory, Shard
+from knnmt.rule import Rule
+from knnmt.store.database import DamageError, reading
+from knnmt.store.files import PARTS
+from knnmt.store.index import FLAT_LIMIT, Index
+from knnmt.store.integrity import check_part
+from knnmt.store.manifest import Manifest, Part, ShardRecord
+from knnmt.store.segments import Columns, as_segment, map_segment, read_tail, split_columns
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Generation:
+    manifest: Manifest
+    shards: list[Shard]  # the manifest's, then the tail
+    columns: list[Columns]  # of every segment, in the order of the entries' numbers
+    removed: NDArray[np.int32]  # pairs whose entries must not be retrieved
+
+    @cached_property
+    def memory(self) -> Memory:
+        return Memory(self.shards, Rule.from_json(self.manifest.rule), self.removed)
+
+    def locate(self, entries: NDArray[Any]) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+        """The pair id and position of each entry number; -1 where there is none."""
+        pairs, positions = np.full((2, *entries.shape), -1, np.int32)
+        start = 0
+        for columns in self.columns:
+            end = start + len(columns["pairs"])
+            here = (entries >= start) & (entries < end)
+            pairs[here] = columns["pairs"][entries[here] - start]
+            positions[here] = columns["positions"][entries[here] - start]
+            start = end
+        return pairs, positions
+
+
+def read_ids(database: sqlite3.Connection, query: str) -> NDArray[np.int32]:
+    return np.fromiter((id for (id,) in database.execute(query)), np.int32)
+
+
+def open_segment(folder: Path, part: Part) -> Columns:
+    check_part(folder, part)
+    return map_segment(folder / PARTS / part.name, part.files)
+
+
+def open_index(folder: Path, part: Part) -> Index:
+    check_part(folder, part)
+    return Index.load(folder / PARTS / part.name)
+
+
+def with_current_parts(folder: Path, attempt: Callable[[], Result]) -> Result:
+    """Runs `attempt` again whenever it fails because re-indexing took its files away."""
+    while True:
+        with reading(folder) as (_, before):
+            pass
+        try:
+            return attempt()
+        except (DamageError, OSError, RuntimeError):  # Faiss raises the last for a missing file
+            with reading(folder) as (_, after):
+                if after.parts == before.parts:
+                    raise
+
+
+def load_generation(folder: Path, previous: Generation | None = None) -> Generation:
+    """The latest state. Shards that `previous` already has are not loaded again."""
+
+    def load_shard(record: ShardRecord, columns: list[Columns]) -> Shard:
+        if previous and record in previous.manifest.shards:
+            return previous.shards[previous.manifest.shards.index(record)]
+        index = open_index(folder, record.index) if record.index else None
+        return Shard([as_segment(segment) for segment in columns], index)
+
+    def attempt() -> Generation:
+        with reading(folder) as (database, manifest):
+            if previous and previous.manifest == manifest:
+                return previous
+            removed = read_ids(database, "SELECT pair FROM masked")
+            tail = read_tail(database, manifest)
+        mapped = {}
+        if previous:
+            names = (part.name for shard in previous.manifest.shards for part in shard.segments)
+            mapped = dict(zip(names, previous.columns, strict=False))
+        shards, columns = [], []
+        for record in manifest.shards:
+            own = [mapped.get(part.name) or open_segment(folder, part) for part in record.segments]
+            shards.append(load_shard(record, own))
+            columns += own
+        tail = tail[~np.isin(tail["pairs"], removed)]
+        for start in range(0, len(tail), FLAT_LIMIT):  # more than once only until upkeep is done
+            columns.append(split_columns(tail[start : start + FLAT_LIMIT]))
+            shards.append(Shard([as_segment(columns[-1])]))
+        return Generation(manifest, shards, columns, removed)
+
+    return with_current_parts(folder, attempt)

@@ -1,0 +1,124 @@
+"""Looking into a store: its summary, its health, and where an entry came from."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from knnmt.pair import Pair
+from knnmt.store.database import DamageError, connect, reading, scalar, snapshot
+from knnmt.store.encoder import Encoder
+from knnmt.store.files import DATABASE, lock, size_on_disk
+from knnmt.store.generation import Generation, open_segment, read_ids, with_current_parts
+from knnmt.store.integrity import check_database, check_part, has_stamp, stamp, vouch_for_database
+from knnmt.store.manifest import FORMAT_VERSION, Manifest
+from knnmt.store.rows import LIVE, select
+
+_LISTED_ORIGINS = 100
+
+
+class Provenance(NamedTuple):
+    """The stored sentence that an entry was made from."""
+
+    pair_id: int
+    pair: Pair
+    pieces: list[str]  # the target as the model saw it, a string for each token
+    position: int  # of the entry's token in `pieces`
+
+
+def open_checked(folder: Path) -> Manifest:
+    """The manifest, once every file that changed since it was last checked has passed."""
+
+    def attempt() -> Manifest:
+        with reading(folder) as (_, manifest):
+            pass
+        if not has_stamp(folder / DATABASE):
+            with lock(folder):  # a writer may be between its commit and its stamp
+                vouch_for_database(folder)
+        for part in manifest.parts:
+            check_part(folder, part)
+        return manifest
+
+    return with_current_parts(folder, attempt)
+
+
+def verify(folder: Path) -> None:
+    def attempt() -> None:
+        try:
+            with snapshot(folder) as (database, manifest):
+                check_database(database, manifest)
+        except DamageError:
+            stamp(folder / DATABASE, "damaged")
+            raise
+        for part in manifest.parts:
+            check_part(folder, part, trust_stamps=False)
+
+    with_current_parts(folder, attempt)
+
+
+def summarize(folder: Path) -> dict[str, Any]:
+    def attempt() -> dict[str, Any]:
+        with reading(folder) as (database, manifest):
+            masked = read_ids(database, "SELECT pair FROM masked")
+            replaced = scalar(database, "SELECT count(*) FROM masked JOIN pairs ON id = pair")
+            tail = scalar(database, "SELECT sum(entries) FROM tail WHERE pair NOT IN masked")
+            groups = database.execute(
+                f"SELECT origin, count(*), sum(synthetic) FROM pairs WHERE {LIVE} "
+                "GROUP BY origin ORDER BY 2 DESC, 1"
+            ).fetchall()
+        dead = sum(
+            int(np.isin(open_segment(folder, part)["pairs"], masked).sum())
+            for shard in manifest.shards
+            for part in (shard.segments if len(masked) else ())
+        )
+        identity = manifest.identity
+        shards = sorted(manifest.shards, key=lambda shard: -shard.entries)
+        return {
+            "pairs": manifest.pair_rows - replaced,
+            "entries": sum(shard.entries for shard in shards) - dead + tail,
+            "model": identity.model,
+            "source": identity.source,
+            "target": identity.target,
+            "revision": identity.revision,
+            "fingerprint": identity.fingerprint,
+            "text_version": identity.text_version,
+            "key": identity.key,
+            "key_width": identity.key_width,
+            "key_dtype": manifest.key_dtype,
+            "index": " + ".join(shard.description for shard in shards) or "flat",
+            "rule": manifest.rule,
+            "rule_state": manifest.rule_state,
+            "synthetic_pairs": sum(synthetic for _, _, synthetic in groups),
+            "replaced_pairs": replaced,
+            "recent_entries": tail,
+            "dead_entries": dead,
+            "origins": {
+                origin: count for origin, count, _ in groups[:_LISTED_ORIGINS] if origin is not None
+            },
+            "imported": manifest.imported,
+            "bytes": size_on_disk(folder),
+            "format": FORMAT_VERSION,
+            "generation": manifest.generation,
+        }
+
+    return with_current_parts(folder, attempt)
+
+
+def trace_entries(
+    folder: Path, generation: Generation, encoder: Encoder, entries: NDArray[Any]
+) -> list[Provenance | None]:
+    pairs, positions = generation.locate(entries)
+    with connect(folder) as database:
+        rows = [row for id in set(pairs.tolist()) for row in select(database, "id = ?", id)]
+    tokenizer = encoder.engine.model.tokenizer
+    found = {}
+    for row, sentences in zip(rows, encoder.tokenize(rows), strict=True):
+        pieces = tokenizer.pieces([id for sentence in sentences for id in sentence.target])
+        found[row.id] = row.pair, pieces
+    return [
+        Provenance(id, *found[id], position) if id in found else None
+        for id, position in zip(pairs.tolist(), positions.tolist(), strict=True)
+    ]

@@ -1,0 +1,100 @@
+"""The stores that `--memory` builds once and keeps in the user's cache.
+
+A folder is named `<use>-<content>`: hashes of the file names with the model's name, and of the
+files' bytes with the model's weights. New content for the same use supersedes the old.
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+import time
+import weakref
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from xxhash import xxh3_128_hexdigest
+
+from knnmt.cache import cache_folder
+from knnmt.corpus import ReadReport, read_pairs, reading
+from knnmt.engine import Engine
+from knnmt.errors import InputError
+from knnmt.store.build import Progress
+from knnmt.store.database import DamagedStoreError, reporting
+from knnmt.store.datastore import Datastore
+from knnmt.store.encoder import identify
+from knnmt.store.files import DATABASE, file_checksum, lock
+from knnmt.store.manifest import FORMAT_VERSION
+
+_UNUSED_LIFETIME = 30 * 24 * 3600  # seconds
+
+
+def _hash(*values: object) -> str:
+    return xxh3_128_hexdigest(ascii(values).encode())
+
+
+def _content(paths: Sequence[Path]) -> list[tuple[list[str], str]]:
+    for path in paths:
+        if str(path) == "-" or (path.exists() and not path.is_file()):
+            raise InputError(f'A memory must be a file that can be read twice; "{path}" is not.')
+        with reading(path):
+            pass
+    return [(path.suffixes, file_checksum(path)) for path in paths]
+
+
+def cached_store(
+    files: Sequence[str | os.PathLike[str]],
+    engine: Engine,
+    report: ReadReport | None = None,
+    progress: Progress | None = None,
+) -> Datastore:
+    """The store of these files for the engine's model. `report` stays empty if it was cached."""
+    model, paths = engine.model, [Path(file) for file in files]
+    identity = identify(model, engine.key, raw_text=False)
+    languages = model.source, model.target
+    use = _hash([str(path.absolute()) for path in paths], model.name, languages)
+    checksums = _content(paths)
+    content = _hash(
+        checksums, languages, model.fingerprint, identity.text_version, engine.key, FORMAT_VERSION
+    )
+    root = cache_folder("memories")
+    with reporting(root), ExitStack() as in_use:
+        with lock(root):
+            home = next(root.glob(f"*-{content}"), root / f"{use}-{content}")
+            (home / "builder").mkdir(mode=0o700, parents=True, exist_ok=True)
+            in_use.enter_context(lock(home, shared=True))
+            os.utime(home)
+        with lock(home / "builder"):
+            store = _open(home / "store")
+            if store is None:
+                pairs = read_pairs(files, *languages, report)
+                store = Datastore.build(home / "store", pairs, model=engine, progress=progress)
+                if _content(paths) != checksums:
+                    shutil.rmtree(store.path)
+                    raise InputError("The memory changed while it was being read. Try again.")
+        store.use_engine(engine)
+        store.is_cached = True
+        weakref.finalize(store, in_use.pop_all().close)
+        _drop_superseded(root, use)
+    return store
+
+
+def _open(folder: Path) -> Datastore | None:
+    """None if the store has to be built. A damaged one is cleared away."""
+    if not (folder / DATABASE).exists():
+        return None
+    with suppress(DamagedStoreError):
+        return Datastore(folder)
+    shutil.rmtree(folder)
+    return None
+
+
+def _drop_superseded(root: Path, use: str) -> None:
+    """What some process is still translating with goes the next time."""
+    with lock(root):
+        for home in root.glob("*-*/"):
+            if home.name.startswith(use) or time.time() - home.stat().st_mtime > _UNUSED_LIFETIME:
+                with lock(home, wait=False) as is_unused:
+                    if is_unused:
+                        shutil.rmtree(home)

@@ -1,0 +1,60 @@
+"""Making a shard: its segment, and the index over it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+from knnmt.errors import InputError
+from knnmt.store.files import NewParts, seal
+from knnmt.store.index import FLAT_LIMIT, Index
+from knnmt.store.manifest import Manifest, Part, ShardRecord
+from knnmt.store.segments import Entries, as_segment, entry_type, map_segment, write_segment
+
+
+def require_factory(factory: str | None, width: int) -> None:
+    """Refuses a bad Faiss factory string now, rather than after an hour of encoding."""
+    if factory is not None:
+        import faiss
+
+        try:
+            faiss.index_factory(width, factory)
+        except RuntimeError as error:
+            raise InputError(
+                f"index: {factory!r} is not a Faiss factory string for keys of width {width}. "
+                "Leave it out, and the index is chosen from the store's size."
+            ) from error
+
+
+def train_index(segment: Path, manifest: Manifest, threads: int | None) -> Index | None:
+    """None for a segment that is small enough to scan."""
+    columns = map_segment(segment)
+    if len(columns["values"]) <= FLAT_LIMIT:
+        return None
+    return Index.build([as_segment(columns)], manifest.index_factory, threads)
+
+
+def indexed_shard(segments: Sequence[Part], index: Index, folder: Path) -> ShardRecord:
+    """Saves the index in `folder`."""
+    index.save(folder)
+    return ShardRecord(
+        list(segments), seal(folder), index.description, index.size, index.trained_size
+    )
+
+
+def seal_shard(
+    segment: Path, index: Index | None, make: Callable[[str], Path]
+) -> list[ShardRecord]:
+    """The shard of one finished segment, or no shard if that is empty."""
+    if index:
+        return [indexed_shard([seal(segment)], index, make("index"))]
+    size = len(map_segment(segment)["values"])
+    return [ShardRecord([seal(segment)], None, "flat", size, size)] if size else []
+
+
+def write_shard(
+    parts: NewParts, manifest: Manifest, blocks: Iterable[Entries], threads: int | None
+) -> list[ShardRecord]:
+    segment = parts.make("segment")
+    write_segment(segment, entry_type(manifest), blocks)
+    return seal_shard(segment, train_index(segment, manifest, threads), parts.make)
