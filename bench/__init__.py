@@ -1,0 +1,1 @@
+"""Speed and quality benchmarks; docs/benchmarks.md says how to run them."""
