@@ -171,7 +171,8 @@ class _Interpreter:
             return type(value)(self.plain(item) for item in value)
         name, arguments, state = value.name, value.arguments, value.state
         if name in ("torch._utils._rebuild_tensor", "torch._utils._rebuild_tensor_v2"):
-            layout = (*arguments[0], arguments[1], tuple(arguments[2]), tuple(arguments[3]))
+            storage, offset, shape, strides = arguments[:4]
+            layout: tuple[Any, ...] = (*storage, offset, tuple(shape), tuple(strides))
             if layout not in self._tensors:
                 self._tensors[layout] = self._tensor(*layout)
             return self._tensors[layout]
