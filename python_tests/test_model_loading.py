@@ -112,7 +112,7 @@ def test_any_tag_of_a_language_will_do(tiny_t5, tiny_model, source):
         ("google/flan-t5-small", "en", "ja", "Japanese"),
         ("google/flan-t5-small", "en", "xx", '"xx"'),
         ("./no/such/folder", "en", "de", "no model folder"),
-        ("", "en", "de", "no model folder"),
+        ("", "en", "de", "name is empty"),
     ],
 )
 def test_a_wrong_name_or_pair_is_named(name, source, target, message):

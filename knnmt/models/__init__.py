@@ -35,8 +35,14 @@ def load_model(
     commit.
     """
     name = os.fspath(name_or_folder)
-    if _is_fairseq(name):
-        return import_module("knnmt.models.fairseq").load(name, source, target)
+    if not name:
+        raise ModelError("The model's name is empty. Give a folder or a hub name.")
+    # A hub name has none of these, and so saves the import.
+    if ".pt" in name or "?" in name or Path(name).expanduser().is_dir():
+        from knnmt.models.fairseq import is_fairseq, load_fairseq
+
+        if is_fairseq(name):
+            return load_fairseq(name, source, target)
 
     from knnmt.models.repository import open_repository
 
@@ -56,12 +62,3 @@ def load_model(
             f'The files of "{name}" are not those of a {family} checkpoint ({error!r}). '
             "Check its config.json and its tokenizer, or download it again."
         ) from error
-
-
-def _is_fairseq(name: str) -> bool:
-    path = Path(name).expanduser()
-    if not path.exists():  # an ensemble is a.pt:b.pt, and settings may follow a "?"
-        path = Path(name.partition("?")[0].split(os.pathsep)[0]).expanduser()
-    if path.is_dir():
-        return not (path / "config.json").exists() and any(path.glob("*.pt"))
-    return path.suffix == ".pt"

@@ -137,7 +137,7 @@ class HubRepository(Repository):
 
 def open_repository(name: str, revision: str | None) -> Repository:
     folder = Path(name).expanduser()
-    if name and folder.is_dir():
+    if folder.is_dir():
         folder = folder.resolve()
         return Repository(str(folder), folder)
     if folder.is_file():
