@@ -75,6 +75,20 @@ def choose(source: str, target: str, tags: tuple[str, ...]) -> tuple[str | None,
     return closest(source, others), second
 
 
+def direction(source: str, target: str, first: str | None, second: str | None) -> int:
+    """1 if a file from `first` to `second` serves as it is, -1 if it serves reversed, else 0.
+
+    A language that the file leaves unstated is taken to be the one asked for.
+    """
+
+    def fit(wanted: str, stated: str | None) -> int:
+        return closeness(wanted, stated) if stated else 1
+
+    forward = fit(source, first) * fit(target, second)
+    backward = fit(target, first) * fit(source, second) if first and second else 0
+    return 0 if not forward and not backward else 1 if forward >= backward else -1
+
+
 @cache
 def _english_names() -> dict[str, str]:
     from babel import Locale

@@ -27,7 +27,8 @@ def _source_first(
     first: FilePath, second: FilePath, source: str, target: str
 ) -> tuple[FilePath, FilePath]:
     """Names such as train.en and train.de say which is which; otherwise the order does."""
-    endings = tuple(plain_name(path).name.removesuffix(".txt").split(".")[-1] for path in (first, second))  # fmt: skip
+    names = (plain_name(path).name.removesuffix(".txt") for path in (first, second))
+    endings = [name.rpartition(".")[2] for name in names]
     if endings[0] == endings[1] or not all(map(language_tag, endings)):
         return first, second
     chosen = choose(source, target, tuple(str(language_tag(ending)) for ending in endings))

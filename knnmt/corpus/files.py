@@ -10,7 +10,7 @@ import re
 import shutil
 import sys
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import IO, Any
@@ -36,6 +36,12 @@ def display_name(path: FilePath) -> str:
 
 def malformed(path: FilePath, line: int | None, problem: str) -> InputError:
     return InputError(f"{display_name(path)}{f', line {line}' if line else ''}: {problem}")
+
+
+def wrong_languages(path: FilePath, source: str, target: str, found: Iterable[str]) -> InputError:
+    has = ", ".join(sorted({tag or "none stated" for tag in found}))
+    problem = f"has nothing from {source} to {target}. Its languages: {has}."
+    return InputError(f"{display_name(path)} {problem}")
 
 
 def _compressor(path: FilePath) -> Callable[..., Any] | None:
@@ -82,7 +88,15 @@ def read_lines(path: FilePath) -> Iterator[str]:
 
 @contextmanager
 def writing(path: FilePath) -> Iterator[IO[bytes]]:
-    """A stream whose bytes, packed as the name says, replace `path` only once they are whole."""
+    """A stream whose bytes, packed as the name says, replace `path` only once they are whole.
+
+    "-" is standard output.
+    """
+    if path == "-":
+        sys.stdout.flush()
+        yield sys.stdout.buffer
+        sys.stdout.buffer.flush()
+        return
     try:
         with _replacing(Path(path)) as file:
             pack = _compressor(path)

@@ -1,9 +1,17 @@
-"""What became of the units of the files that were read."""
+"""What became of the units of the files that were read or filled."""
 
 from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, field
+
+
+def _summary(verb: str, done: int, noun: str, other_verb: str, others: Counter[str]) -> str:
+    line = f"{verb} {done:,} {noun}{'' if done == 1 else 's'}"
+    if others:
+        reasons = ", ".join(f"{count:,} {reason}" for reason, count in others.most_common())
+        line += f"; {other_verb} {others.total():,} ({reasons})"
+    return f"{line}."
 
 
 @dataclass
@@ -14,8 +22,15 @@ class ReadReport:
     skipped: Counter[str] = field(default_factory=Counter)  # by reason, such as "fuzzy"
 
     def __str__(self) -> str:
-        read = f"Read {self.pairs:,} pair{'' if self.pairs == 1 else 's'}"
-        if not self.skipped:
-            return f"{read}."
-        reasons = ", ".join(f"{count:,} {reason}" for reason, count in self.skipped.most_common())
-        return f"{read}; skipped {self.skipped.total():,} ({reasons})."
+        return _summary("Read", self.pairs, "pair", "skipped", self.skipped)
+
+
+@dataclass
+class FillReport:
+    """What `fill_document` did; `str()` gives one line for the user."""
+
+    filled: int = 0
+    kept: Counter[str] = field(default_factory=Counter)  # by reason, such as "locked"
+
+    def __str__(self) -> str:
+        return _summary("Filled and marked for review", self.filled, "unit", "kept", self.kept)
