@@ -1,0 +1,57 @@
+cmake_minimum_required(VERSION 3.24)
+project(knnmt LANGUAGES CXX)
+
+option(KNNMT_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+option(KNNMT_BINDINGS "Build the Python module; without it the core can be cross-compiled" ON)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+include_directories(csrc)
+
+# If the compiler fused multiply-adds as it saw fit, a row's result could depend on its tile.
+set(cxx_options -Wall -Wextra -ffp-contract=off -fno-math-errno)
+if(KNNMT_SANITIZE)
+  set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
+  list(APPEND cxx_options ${sanitizers} -O1 -g1 -fno-omit-frame-pointer)
+  add_link_options(${sanitizers})
+endif()
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${cxx_options}>")
+
+file(GLOB core_sources CONFIGURE_DEPENDS
+  csrc/backend/*.cc csrc/cpu/*.cc csrc/model/*.cc csrc/retrieval/*.cc csrc/search/*.cc)
+add_library(engine STATIC ${core_sources})
+find_package(Threads REQUIRED)
+target_link_libraries(engine PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+
+# Only these objects get a wider instruction set; cpu/kernels.cc picks one at run time.
+function(add_instruction_set name)
+  string(TOUPPER ${name} macro)
+  add_library(${name} OBJECT csrc/cpu/simd/table.cc)
+  target_compile_definitions(${name} PRIVATE
+    KNNMT_${macro}_KERNELS KNNMT_TABLE=${name}_kernels KNNMT_ISA_NAME="${name}")
+  target_compile_options(${name} PRIVATE ${ARGN})
+  target_sources(engine PRIVATE $<TARGET_OBJECTS:${name}>)
+endfunction()
+
+add_instruction_set(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2_options -mavx2 -mfma -mf16c -mbmi -mpopcnt)
+  add_instruction_set(avx2 ${avx2_options})
+  # GCC 12 warns about its own AVX-512 headers.
+  add_instruction_set(avx512vnni ${avx2_options} -mavx512f -mavx512bw -mavx512dq -mavx512vl
+    -mavx512vnni -Wno-uninitialized -Wno-maybe-uninitialized)
+endif()
+
+if(KNNMT_BINDINGS)
+  find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(pybind11 CONFIG REQUIRED)
+  file(GLOB binding_sources CONFIGURE_DEPENDS csrc/bindings/*.cc)
+  pybind11_add_module(_core NO_EXTRAS ${binding_sources})
+  target_compile_options(_core PRIVATE -O1)
+  target_link_libraries(_core PRIVATE engine)
+endif()

@@ -1,0 +1,9 @@
+#pragma once
+
+#include "cpu/matrix.h"
+
+namespace knnmt::cpu {
+
+std::unique_ptr<Device> make_device(Precision precision, int threads);
+
+}  // namespace knnmt::cpu

@@ -1,0 +1,69 @@
+#include "cpu/distribution.h"
+
+#include "cpu/allocate.h"
+
+namespace knnmt::cpu {
+
+Distribution::Distribution(const float* logits, int vocabulary, float temperature,
+                           const MixingRule& rule, const float* all_distances,
+                           const int32_t* all_tokens, MixingState& state)
+    : logits_(logits), vocabulary_(vocabulary), scale_(1 / temperature) {
+  thread_local HostScratch<float> scratch;
+  float* maxima = scratch.reserve(vocabulary / kBlock + 1);
+  const float top = kernels().block_maxima(logits, vocabulary, maxima);
+  maxima_ = maxima;
+  log_total_ = top * scale_ + logf(kernels().sum_exp(logits, vocabulary, maxima, top, scale_));
+
+  float distances[kMaxNeighbors];
+  int32_t tokens[kMaxNeighbors];
+  for (int i = 0; i < rule.k; ++i) {
+    if (all_tokens[i] < 0 || !(all_distances[i] < kInfinity)) continue;
+    distances[found] = all_distances[i];
+    tokens[found] = all_tokens[i];
+    neighbor_log_probs[found++] = model_log_prob(all_tokens[i]);
+  }
+  if (!found) return;
+
+  const int block = std::find(maxima, maxima + (vocabulary - 1) / kBlock, top) - maxima;
+  const int best = std::find(logits + block * kBlock, logits + vocabulary - 1, top) - logits;
+  mix = decide(rule, {distances, tokens, neighbor_log_probs, found, model_log_prob(best), best},
+               state, features);
+
+  // Measured from the nearest, so that a low temperature loses no precision.
+  const float nearest = *std::min_element(distances, distances + found);
+  for (int i = 0; i < found; ++i)
+    votes[i] = log_vote(mix, distances[i] - nearest, neighbor_log_probs[i]);
+  const float strongest = *std::max_element(votes, votes + found);
+  float total = 0;
+  for (int i = 0; i < found; ++i) total += votes[i] = expf(votes[i] - strongest);
+  for (int i = 0; i < found; ++i) {
+    votes[i] /= total;
+    const Vote* earlier = find(tokens[i]);
+    if (!earlier) voted[voted_count++] = {tokens[i], 0};
+    voted[earlier ? earlier - voted : voted_count - 1].prob += votes[i];
+  }
+}
+
+const Distribution::Vote* Distribution::find(int token) const {
+  for (int i = 0; i < voted_count; ++i) {
+    if (voted[i].token == token) return voted + i;
+  }
+  return nullptr;
+}
+
+float Distribution::knn_prob(int token) const {
+  const Vote* vote = find(token);
+  return vote ? vote->prob : 0;
+}
+
+void Distribution::write(float* output) const {
+  float mixed[kMaxNeighbors];
+  for (int i = 0; i < voted_count; ++i)
+    mixed[i] = interpolate(mix.weight, voted[i].prob, model_log_prob(voted[i].token));
+  kernels().rescale(logits_, vocabulary_, scale_, log1pf(-mix.weight) - log_total_, output);
+  for (int i = 0; i < voted_count; ++i) {
+    if (voted[i].token < vocabulary_) output[voted[i].token] = mixed[i];
+  }
+}
+
+}  // namespace knnmt::cpu

@@ -1,0 +1,28 @@
+// Compiled once for each instruction set, which KNNMT_TABLE and KNNMT_ISA_NAME name.
+#include "cpu/simd/attention.h"
+#include "cpu/simd/multiply.h"
+#include "cpu/simd/rows.h"
+
+namespace knnmt::cpu {
+
+extern constinit const Kernels KNNMT_TABLE = {
+    .name = KNNMT_ISA_NAME,
+    .lanes = kLanes,
+    .normalize = normalize,
+    .quantize = quantize,
+    .list_terms = list_terms,
+    .multiply_float = multiply<FloatTile>,
+    .multiply_int8 = multiply<Int8Tile>,
+    .multiply_sparse = multiply_sparse,
+    .sparse_strip = kSparseStrip,
+    .store_halves = store_halves,
+    .attend_floats = attend<float>,
+    .attend_halves = attend<uint16_t>,
+    .block_maxima = block_maxima,
+    .sum_exp = sum_exp,
+    .rescale = rescale,
+    .distance_float = distance_float,
+    .distance_int8 = distance_int8,
+};
+
+}  // namespace knnmt::cpu

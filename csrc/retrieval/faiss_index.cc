@@ -1,0 +1,69 @@
+#include "retrieval/faiss_index.h"
+
+#include <dlfcn.h>
+
+#include <stdexcept>
+
+namespace knnmt {
+namespace {
+
+constexpr char kFlatTable[] = "_ZTVN5faiss9IndexFlatE";
+constexpr char kFlatSearch[] = "_ZNK5faiss9IndexFlat6searchElPKflPfPlPKNS_16SearchParametersE";
+constexpr char kFastScanTable[] = "_ZTVN5faiss18IndexIVFPQFastScanE";
+constexpr char kFastScanSearchLists[] =
+    "_ZNK5faiss16IndexIVFFastScan18search_preassignedElPKflPKlS2_PfPlbPKNS_"
+    "19SearchParametersIVFEPNS_13IndexIVFStatsE";
+constexpr int kSlotsToTry = 24;
+
+// A virtual table's symbol points two words before its first function.
+void* const* functions_of(void* table) { return static_cast<void* const*>(table) + 2; }
+
+}  // namespace
+
+FaissIndex::FaissIndex(const std::string& library, const void* index, const void* parameters)
+    : index_(index), parameters_(parameters) {
+  // The handle is never closed: Python does not unload extension modules either.
+  void* handle = dlopen(library.c_str(), RTLD_NOW | RTLD_NOLOAD);
+  if (!handle) throw std::runtime_error("its library is not loaded");
+  void* flat_table = dlsym(handle, kFlatTable);
+  void* flat_search = dlsym(handle, kFlatSearch);
+  if (!flat_table || !flat_search) throw std::runtime_error("it exports no IndexFlat::search");
+
+  // `search` moves between releases, but it has the same slot in every index class.
+  void* const* own = *static_cast<void* const* const*>(index);
+  for (int slot = 0; slot < kSlotsToTry && !search_; ++slot) {
+    if (functions_of(flat_table)[slot] == flat_search)
+      search_ = reinterpret_cast<Search>(own[slot]);
+  }
+  if (!search_) throw std::runtime_error("search is not in its virtual table");
+
+  // Only for this very class: a subclass could override the function.
+  void* fast_scan_table = dlsym(handle, kFastScanTable);
+  if (fast_scan_table && own == functions_of(fast_scan_table))
+    search_lists_ = reinterpret_cast<SearchLists>(dlsym(handle, kFastScanSearchLists));
+
+  // Which OpenMP runtime Faiss is bound to depends on what was imported before it.
+  set_threads_[0] = reinterpret_cast<SetThreads>(dlsym(handle, "omp_set_num_threads"));
+  set_threads_[1] = reinterpret_cast<SetThreads>(dlsym(RTLD_DEFAULT, "omp_set_num_threads"));
+}
+
+void FaissIndex::use_one_thread() const {
+  for (const SetThreads set_threads : set_threads_) {
+    if (set_threads) set_threads(1);
+  }
+}
+
+void FaissIndex::search(int64_t rows, const float* queries, int64_t k, float* distances,
+                        int64_t* ids) const {
+  use_one_thread();
+  search_(index_, rows, queries, k, distances, ids, parameters_);
+}
+
+void FaissIndex::search_lists(int64_t rows, const float* queries, int64_t k, const int64_t* lists,
+                              const float* list_distances, float* distances, int64_t* ids) const {
+  use_one_thread();
+  search_lists_(index_, rows, queries, k, lists, list_distances, distances, ids, false, parameters_,
+                nullptr);
+}
+
+}  // namespace knnmt

@@ -1,0 +1,48 @@
+// One immutable state of one or more stores, searched on the host. It owns none of the arrays.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "retrieval/finder.h"
+
+namespace knnmt {
+
+struct Segment {
+  int64_t size;
+  // At most one kind of keys. With none, the finder's estimates stand as distances.
+  const float* float_keys;  // [size, width]
+  const int8_t* int8_keys;
+  const float* scales;  // [size], for int8 keys
+  const int32_t* values;
+  const int32_t* pairs;
+};
+
+struct Shard {
+  std::vector<Segment> segments;  // the finder's ids run through them in order
+  std::shared_ptr<Finder> finder;
+  std::span<const int32_t> removed_pairs;  // sorted
+  int candidates;                          // the fewest to re-rank
+};
+
+struct Query {
+  const float* keys;  // [rows, width]
+  int rows, k;
+  std::span<const int32_t> excluded_pairs;  // sorted, in host memory
+};
+
+class Memory {
+ public:
+  Memory(std::vector<Shard> shards, int width) : shards_(std::move(shards)), width_(width) {}
+
+  // The k nearest entries by true distance, numbered through all shards. Ties go to the lower.
+  void search(const Query& query, const Neighbors& found) const;
+
+  int width() const { return width_; }
+
+ private:
+  std::vector<Shard> shards_;
+  int width_;
+};
+
+}  // namespace knnmt

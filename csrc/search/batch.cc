@@ -1,0 +1,128 @@
+#include "search/batch.h"
+
+#include <algorithm>
+
+#include "retrieval/memory.h"
+#include "search/beam_block.h"
+
+namespace knnmt {
+namespace {
+
+auto treatment(const Request& request) {
+  return std::tuple(request.memory, request.rule.k, request.mixer);
+}
+
+}  // namespace
+
+int expected_rows(const SearchRules& rules) {
+  return rules.prune_margin > 0 ? std::min(rules.beam, 2) : rules.beam;
+}
+
+void Batch::admit(const Jobs& jobs) {
+  auto entries = work_.encode(jobs);
+  for (size_t i = 0; i < jobs.size(); ++i) {
+    const Request& request = jobs[i]->request;
+    const std::vector<char> block = make_beam_block(request, entries[i]);
+    const Buffer beam = work_.stream.allocate(block.size());
+    work_.stream.upload(beam.get(), block.data(), block.size());
+    const int live = reinterpret_cast<const Beam*>(block.data())->live;
+    searches_.push_back({jobs[i], beam, block.size(), live, std::move(entries[i]), {}});
+    expected_rows_ += knnmt::expected_rows(request.rules);
+    source_tokens_ += request.source.size();
+  }
+  std::ranges::stable_sort(searches_, {},
+                           [](const Search& search) { return treatment(search.job->request); });
+}
+
+void Batch::step() {
+  Stream& stream = work_.stream;
+  std::vector<ActiveBeam> active;
+  std::vector<int32_t> entries;
+  std::vector<Group> groups;
+  int k = 0, wanted = 0;
+  for (Search& search : searches_) {
+    const Request& request = search.job->request;
+    const int first = entries.size();
+    active.push_back({static_cast<Beam*>(search.beam.get()), first});
+    for (int i = 0; i < search.live; ++i) {
+      entries.push_back(work_.target_entries.take());
+      search.target_entries.push_back(entries.back());
+    }
+    if (groups.empty() || treatment(*groups.back().request) != treatment(request))
+      groups.push_back({&request, first, 0});
+    groups.back().count += search.live;
+    k = std::max(k, request.rule.k);
+    wanted = std::max(wanted, candidates_wanted(request.rules));
+  }
+
+  const int count = entries.size();
+  const ActiveBeams beams{active_.assign(stream, active), int(active.size())};
+  const Rows rows{rows_.reserve(stream, count), count};
+  float* keys = k ? work_.keys(count) : nullptr;
+  float* logits = work_.logits(count);
+  const Neighbors neighbors = work_.neighbors(count, k);
+  Candidate* candidates = candidates_.reserve(stream, size_t(count) * wanted);
+
+  stream.list_rows(beams, entries_.assign(stream, entries), rows_.get());
+  work_.step(rows, {.keys = keys});
+  for (const auto& [request, first, size] : groups) {
+    if (!request->memory) continue;
+    const Query query{keys + size_t(first) * work_.shape.key_width, size, request->rule.k, {}};
+    stream.retrieve(*request->memory, query, neighbors.from_row(first));
+  }
+  work_.decoder->logits(rows, 0, logits);
+  for (const Group& group : groups) {
+    if (group.request->mixer) apply_mixer(group, neighbors, logits);
+  }
+  stream.select({rows, logits, work_.shape.vocabulary, neighbors, candidates, wanted});
+  stream.advance(beams, candidates, wanted, live_.reserve(stream, beams.count));
+  retire();
+}
+
+void Batch::apply_mixer(const Group& group, const Neighbors& neighbors, float* logits) {
+  Stream& stream = work_.stream;
+  const Neighbors own = neighbors.from_row(group.first);
+  const size_t found = size_t(group.count) * own.stride;
+  auto distances = download(stream, own.distances, found);
+  auto tokens = download(stream, own.tokens, found);
+  logits += size_t(group.first) * work_.shape.vocabulary;
+  auto mixed = download(stream, logits, size_t(group.count) * work_.shape.vocabulary);
+  try {
+    (*group.request->mixer)(group.count, {distances.data(), tokens.data(), nullptr, own.stride},
+                            mixed.data());
+  } catch (...) {  // only its own jobs fail
+    for (Search& search : searches_) {
+      if (search.job->request.mixer == group.request->mixer)
+        search.job->error = std::current_exception();
+    }
+  }
+  stream.upload(logits, mixed.data(), mixed.size() * sizeof(float));
+}
+
+void Batch::retire() {
+  const auto live = download(work_.stream, live_.get(), searches_.size());
+  for (size_t i = 0; i < searches_.size(); ++i) {
+    Search& search = searches_[i];
+    Job& job = *search.job;
+    search.live = job.cancelled() || job.error ? 0 : live[i];
+    if (search.live) continue;
+    const auto block =
+        download(work_.stream, static_cast<const char*>(search.beam.get()), search.beam_bytes);
+    job.outputs = read_outputs(*reinterpret_cast<const Beam*>(block.data()));
+    job.decoder_rows = search.target_entries.size();
+    work_.source_entries.give_back(search.source_entries);
+    work_.target_entries.give_back(search.target_entries);
+    expected_rows_ -= knnmt::expected_rows(job.request.rules);
+    source_tokens_ -= job.request.source.size();
+    job.finish(job.error);
+  }
+  std::erase_if(searches_, [](const Search& search) { return search.live == 0; });
+}
+
+Jobs Batch::jobs() const {
+  Jobs jobs;
+  for (const Search& search : searches_) jobs.push_back(search.job);
+  return jobs;
+}
+
+}  // namespace knnmt

@@ -1,0 +1,106 @@
+"""`knnmt translate`."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from knnmt.cli import arguments as shared
+from knnmt.cli.options import with_options
+from knnmt.cli.progress import progress_bar
+
+if TYPE_CHECKING:
+    from knnmt.translator import Translator
+
+Stores = Annotated[
+    list[Path] | None,
+    typer.Option("--store", help="A store's folder. Repeat it to use several; the first leads."),
+]
+MemoryFiles = Annotated[
+    list[Path] | None,
+    typer.Option(
+        "--memory",
+        help="A file of past translations, built into a store once, in your cache. "
+        "Repeat it for several files, or for two aligned ones.",
+    ),
+]
+
+
+def open_translator(
+    model: str | None, stores: list[Path] | None, memory: list[Path] | None, **settings: Any
+) -> "Translator":
+    from knnmt.translator import Translator
+
+    translator = Translator(model, store=stores, **settings)
+    if memory:
+        from knnmt.corpus import ReadReport
+        from knnmt.store.memory_cache import cached_store
+
+        report = ReadReport()
+        with progress_bar() as progress:
+            translator.attach(cached_store(memory, translator.engine, report, progress))
+        if report.pairs or report.skipped:
+            shared.tell(str(report))
+    return translator
+
+
+@with_options()
+def translate(
+    file: Annotated[
+        str, typer.Argument(help="Text with a segment on each line, or a PO or XLIFF file.")
+    ] = "-",
+    output: Annotated[
+        str, typer.Option("--output", "-o", help="Where to write. Default: standard output.")
+    ] = "-",
+    stores: Stores = None,
+    memory: MemoryFiles = None,
+    model: shared.ModelName = None,
+    source: shared.Source = None,
+    target: shared.Target = None,
+    device: shared.Device = "auto",
+    precision: shared.Precision = "auto",
+    threads: shared.Threads = None,
+    *,
+    options: dict[str, Any],
+) -> None:
+    """Translate a file or standard input, one line out for each line in.
+
+    With --nbest above 1, each output line is: line number, score, translation, with tabs between.
+    """
+    from knnmt import corpus
+    from knnmt.options import Options
+
+    Options(**options)  # a mistake is reported before the model loads
+    settings = {"source": source, "target": target, "device": device, "precision": precision}
+    with open_translator(model, stores, memory, threads=threads, **settings) as translator:
+        if file != "-" and corpus.is_document(file):
+
+            def fill(texts: list[str], contexts: list[str | None]) -> list[str]:
+                return translator.translate(texts, contexts=contexts, **options)
+
+            languages = translator.model.source, translator.model.target
+            shared.tell(str(corpus.fill_document(file, output, *languages, fill)))
+            return
+        with nullcontext(sys.stdout.buffer) if output == "-" else corpus.writing(output) as stream:
+            for line in _translated_lines(translator, corpus.read_lines(file), options):
+                stream.write(f"{line}\n".encode())
+                if output == "-":
+                    stream.flush()
+
+
+def _translated_lines(
+    translator: "Translator", lines: Iterator[str], options: dict[str, Any]
+) -> Iterator[str]:
+    from knnmt.arrivals import Arrivals
+
+    for number, translation in enumerate(translator.results(Arrivals(lines), **options), 1):
+        # A stored translation may hold a line break that its source lacks.
+        texts = [text.replace("\r", " ").replace("\n", " ") for text in translation.texts]
+        if options.get("nbest", 1) == 1:
+            yield texts[0]
+        else:
+            for score, text in zip(translation.scores, texts, strict=True):
+                yield f"{number}\t{score:.4f}\t{text}"

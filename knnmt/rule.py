@@ -1,0 +1,56 @@
+"""How a store's neighbours are mixed into the model's distribution; see csrc/retrieval/mixing.h."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import numpy as np
+
+from knnmt import _core
+from knnmt.models.spec import Floats
+from knnmt.options import Options
+
+# The temperature, as a share of `Rule.scale`, when a user fixes the weight alone.
+_TEMPERATURE_SHARE = 0.25
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    """`temperature` and `weight` are fixed, or None to let the network follow the evidence."""
+
+    k: int
+    scale: float = 1.0  # a typical distance to the nearest key
+    temperature: float | None = None
+    weight: float | None = None
+    hidden: Floats = field(
+        default_factory=lambda: np.zeros((_core.HIDDEN_UNITS, _core.FEATURES + 1), np.float32)
+    )
+    output: Floats = field(
+        default_factory=lambda: np.zeros((3, _core.HIDDEN_UNITS + 1), np.float32)
+    )
+
+    @classmethod
+    def paper(cls, k: int, temperature: float, weight: float) -> Rule:
+        """The fixed rule of Khandelwal et al."""
+        return cls(k, temperature=temperature, weight=weight)
+
+    def to_json(self) -> dict[str, Any]:
+        values = {each.name: getattr(self, each.name) for each in fields(self)}
+        return values | {"hidden": self.hidden.tolist(), "output": self.output.tolist()}
+
+    @classmethod
+    def from_json(cls, values: Mapping[str, Any]) -> Rule:
+        arrays: Any = {name: np.array(values[name], np.float32) for name in ("hidden", "output")}
+        return cls(**{**values, **arrays})
+
+    def native(self, options: Options) -> Any:
+        """This rule, with whatever the options fix."""
+        weight = self.weight if options.knn_weight is None else options.knn_weight
+        temperature = options.knn_temperature or self.temperature
+        if weight is not None and temperature is None:
+            temperature = self.scale * _TEMPERATURE_SHARE
+        fixed = temperature or 0.0, -1.0 if weight is None else weight
+        k = options.k or self.k
+        return _core.MixingRule(k, self.k, self.scale, *fixed, self.hidden, self.output)

@@ -1,0 +1,355 @@
+"""Text in, text out."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, fields
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple
+
+from knnmt.arrivals import Arrivals
+from knnmt.engine import Engine, Force, Hypothesis, Job, Search
+from knnmt.errors import InputError
+from knnmt.memory import Memory
+from knnmt.models import Model, load_model
+from knnmt.options import Options
+from knnmt.store import Datastore
+from knnmt.store.generation import Generation
+from knnmt.text import Prepared, TextHandler
+
+PathLike = str | os.PathLike[str]
+StoreLike = Datastore | PathLike
+
+_CHUNK = 128  # lines prepared and submitted together
+_LENGTHS = {"min_length", "max_length"}
+_log = logging.getLogger("knnmt")
+
+
+class Sentence(NamedTuple):
+    """A piece of a line as the model saw it, and what the search found."""
+
+    text: str
+    source: list[int]
+    hypotheses: list[Hypothesis]
+
+
+@dataclass(frozen=True)
+class Translation:
+    texts: list[str]  # up to `nbest`, best first
+    scores: list[float]  # one for each; 0 where no search was needed
+    sentences: list[Sentence] = field(default_factory=list)
+    reused: bool = False  # the line was in a store, and this is its stored translation
+    memory: Memory | None = None  # what was searched
+    generations: Sequence[Generation] = ()  # of each store, in the order of the memory's entries
+
+    @property
+    def text(self) -> str:
+        return self.texts[0]
+
+
+@dataclass
+class Pending:
+    """A line under way. Dropping it cancels its searches."""
+
+    line: str
+    options: Options
+    memory: Memory | None
+    generations: Sequence[Generation]
+    stored: str | None = None
+    prepared: Prepared | None = None  # None for a line taken as given
+    sentences: list[str] = field(default_factory=list)
+    jobs: list[Job] = field(default_factory=list)
+
+    def done(self) -> bool:
+        return all(job.done() for job in self.jobs)
+
+    def cancel(self) -> None:
+        for job in self.jobs:
+            job.cancel()
+
+
+class Translator:
+    """A model, alone or with stores. Threads may share one; their lines are batched together.
+
+    A store knows its model and languages. `memory` names files of past translations, from which a
+    store is built once, in the user's cache.
+    """
+
+    def __init__(
+        self,
+        model: PathLike | Model | None = None,
+        *,
+        store: StoreLike | Sequence[StoreLike] | None = None,
+        memory: PathLike | Sequence[PathLike] | None = None,
+        source: str | None = None,
+        target: str | None = None,
+        device: str = "auto",
+        precision: str = "auto",
+        threads: int | None = None,
+    ) -> None:
+        stores = [each if isinstance(each, Datastore) else Datastore(each) for each in _many(store)]
+        self.model = _choose_model(model, source, target, stores[0] if stores else None)
+        for each in stores:
+            each.check(self.model)  # before the weights are packed
+        key = stores[0].key if stores else "ffn_input"
+        self.engine = Engine(
+            self.model, device=device, precision=precision, threads=threads, key=key
+        )
+        if files := _many(memory):
+            from knnmt.store.memory_cache import cached_store
+
+            stores.append(cached_store(files, self.engine))
+        self.stores: list[Datastore] = []
+        self._text = TextHandler(self.model)
+        self._union: tuple[list[Memory], Memory | None] = [], None
+        for each in stores:
+            self.attach(each)
+
+    @property
+    def store(self) -> Datastore | None:
+        """The first store. Its rule and its stored translations come before any other's."""
+        return self.stores[0] if self.stores else None
+
+    def attach(self, store: Datastore) -> None:
+        """Uses one more store from now on."""
+        store.use_engine(self.engine)
+        self.stores.append(store)
+
+    def translate(self, lines: Iterable[str], **settings: Any) -> list[str]:
+        """One translation for each line, in order. `settings` are those of `results`."""
+        return [translation.text for translation in self.results(lines, **settings)]
+
+    def stream(self, lines: Iterable[str], **settings: Any) -> Iterator[str]:
+        """Like `translate`, in constant memory, yielding each translation as soon as it can.
+
+        `lines` is read on another thread, so a slow source does not hold back what is finished.
+        """
+        return (each.text for each in self.results(Arrivals(_not_text(lines)), **settings))
+
+    def results(
+        self,
+        lines: Iterable[str],
+        *,
+        contexts: Iterable[str | None] | None = None,
+        stores: Sequence[Datastore] | None = None,
+        **options: Any,
+    ) -> Iterator[Translation]:
+        """Each line's n-best list with its scores, in order. `options` are those of `Options`.
+
+        `contexts` choose among stored translations of the same source. `stores` replaces this
+        translator's own for the call.
+        """
+        return self._results(_not_text(lines), contexts, stores, self.options(**options))
+
+    def score(
+        self,
+        pairs: Iterable[tuple[str, str]],
+        *,
+        stores: Sequence[Datastore] | None = None,
+        **options: Any,
+    ) -> list[float]:
+        """Each target's mean log-probability per token, with the pair taken as given."""
+        settings, (memory, _) = self.options(**options), self._snapshot(stores)
+        encode = self.model.tokenizer
+
+        def request(source: str, target: str) -> Force:
+            ids = encode.encode_sources([source])[0], encode.encode_targets([target])[0]
+            self._require_fit(source, ids[0])
+            return Force(*ids, settings, memory, scores=True)
+
+        traces = self.engine.run(request(*pair[:2]) for pair in pairs)
+        return [float(trace.log_probs.mean()) for trace in traces]
+
+    def options(self, **given: Any) -> Options:
+        """`given`, over what the checkpoint recommends, over knnmt's defaults."""
+        if unknown := given.keys() - {option.name for option in fields(Options)}:
+            raise InputError(f"Unknown option: {', '.join(sorted(unknown))}.")
+        advised: dict[str, Any] = {} if given.get("exact") else dict(self.model.defaults)
+        if given.keys() & _LENGTHS:  # the advice on one may contradict the user on the other
+            advised = {name: value for name, value in advised.items() if name not in _LENGTHS}
+        return Options(**advised | given)
+
+    def submit(
+        self,
+        lines: Sequence[str],
+        options: Options,
+        contexts: Sequence[str | None] | None = None,
+        stores: Sequence[Datastore] | None = None,
+        first_number: int = 0,
+    ) -> list[Pending]:
+        """Starts translating these lines and returns at once; `collect` waits for each."""
+        for number, line in enumerate(lines, first_number + 1):
+            _require_text(line, number)
+        memory, generations = self._snapshot(stores)
+        pending = [Pending(line, options, memory, generations) for line in lines]
+        if not (options.exact or options.sampling):
+            for store in reversed(self.stores if stores is None else stores):
+                for each, stored in zip(pending, store.lookup(lines, contexts), strict=True):
+                    each.stored = each.stored if stored is None else stored
+        for each in pending:
+            if each.stored is not None or not each.line.strip():
+                continue
+            each.prepared = None if options.exact else self._text.prepare(each.line)
+            each.sentences = each.prepared.sentences if each.prepared else [each.line]
+
+        texts = [sentence for each in pending for sentence in each.sentences]
+        sources = self.model.tokenizer.encode_sources(texts)
+        for text, source in zip(texts, sources, strict=True):
+            self._require_fit(text, source)
+        streams = [
+            number << 20 | place
+            for number, each in enumerate(pending, first_number)
+            for place in range(len(each.sentences))
+        ]
+        # Left to itself, a model writes its unknown token where it is stuck.
+        banned = () if options.exact or options.unk_penalty else (self.model.tokens.unk,)
+        # Longest first, so that the last batch does not run nearly empty for long.
+        order = sorted(range(len(texts)), key=lambda i: -len(sources[i]))
+        searches = [
+            Search(sources[i], options, memory, banned=banned, stream=streams[i]) for i in order
+        ]
+        by_place = dict(zip(order, self.engine.submit(searches), strict=True))
+        jobs = (by_place[i] for i in range(len(texts)))
+        for each in pending:
+            each.jobs = list(islice(jobs, len(each.sentences)))
+        return pending
+
+    def collect(self, pending: Pending) -> Translation:
+        made = partial(Translation, memory=pending.memory, generations=pending.generations)
+        if pending.stored is not None:
+            return made([pending.stored], [0.0], reused=True)
+        sentences = [
+            Sentence(text, list(job.request.source), job.result())
+            for text, job in zip(pending.sentences, pending.jobs, strict=True)
+        ]
+        if not sentences:
+            return made([pending.prepared.restore([]) if pending.prepared else pending.line], [0.0])
+        self._warn_if_cut(pending, sentences)
+        texts, scores = [], []
+        # The nth translation of a line joins the nth of each of its sentences.
+        for rank in range(max(len(sentence.hypotheses) for sentence in sentences)):
+            chosen = [each.hypotheses[min(rank, len(each.hypotheses) - 1)] for each in sentences]
+            parts = [self.model.tokenizer.decode(each.tokens) for each in chosen]
+            align = partial(self._align, sentences, chosen)
+            texts.append(pending.prepared.restore(parts, align) if pending.prepared else parts[0])
+            scores.append(sum(each.score for each in chosen) / len(chosen))
+        return made(texts, scores, sentences)
+
+    def close(self) -> None:
+        for store in self.stores:
+            store.close()
+        self.engine.close()
+
+    def __enter__(self) -> Translator:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _results(
+        self,
+        lines: Iterable[str],
+        contexts: Iterable[str | None] | None,
+        stores: Sequence[Datastore] | None,
+        options: Options,
+    ) -> Iterator[Translation]:
+        remaining, remaining_contexts = iter(lines), iter(contexts or ())
+        pending: deque[Pending] = deque()
+        submitted = 0
+
+        def take() -> list[str] | None:
+            if isinstance(lines, Arrivals):
+                return lines.take(_CHUNK, wait=not pending)
+            return list(islice(remaining, _CHUNK)) or None
+
+        try:
+            while (chunk := take()) is not None:
+                if chunk:
+                    own = [next(remaining_contexts, None) for _ in chunk]
+                    pending += self.submit(chunk, options, own, stores, submitted)
+                    submitted += len(chunk)
+                else:
+                    yield self.collect(pending.popleft())
+                while len(pending) > self.engine.window or (pending and pending[0].done()):
+                    yield self.collect(pending.popleft())
+            while pending:
+                yield self.collect(pending.popleft())
+        finally:
+            for each in pending:
+                each.cancel()
+
+    def _snapshot(
+        self, stores: Sequence[Datastore] | None
+    ) -> tuple[Memory | None, list[Generation]]:
+        for store in stores or ():
+            if store not in self.stores:
+                store.use_engine(self.engine)
+        generations = [store.generation() for store in (self.stores if stores is None else stores)]
+        memories = [generation.memory for generation in generations]
+        if len(memories) < 2:
+            return (memories[0] if memories else None), generations
+        union = self._union
+        if union[0] != memories:
+            union = self._union = memories, Memory.union(memories)
+        return union[1], generations
+
+    def _require_fit(self, text: str, source: Sequence[int]) -> None:
+        if len(source) > self.model.max_source_length:
+            raise InputError(
+                f"The line that begins {text[:40]!r} has {len(source):,} tokens, and the model "
+                f"takes {self.model.max_source_length:,}. Split it, or translate without `exact`."
+            )
+
+    def _warn_if_cut(self, pending: Pending, sentences: Sequence[Sentence]) -> None:
+        if pending.options.max_length is not None or pending.options.sampling:
+            return
+        for job, sentence in zip(pending.jobs, sentences, strict=True):
+            assert isinstance(job.request, Search)
+            if len(sentence.hypotheses[0].tokens) > (cap := self.engine.length_cap(job.request)):
+                _log.warning("A translation ran to the limit of %d tokens and was ended.", cap)
+
+    def _align(
+        self, sentences: Sequence[Sentence], chosen: Sequence[Hypothesis], place: int
+    ) -> tuple[list[str], Any]:
+        tokens = chosen[place].tokens
+        (job,) = self.engine.submit([Force(sentences[place].source, tokens, attention=True)])
+        return self.model.tokenizer.pieces(tokens), job.result().attention
+
+
+def _many(value: Any) -> list[Any]:
+    if value is None:
+        return []
+    return [value] if isinstance(value, str | os.PathLike | Datastore) else list(value)
+
+
+def _choose_model(
+    model: PathLike | Model | None, source: str | None, target: str | None, store: Datastore | None
+) -> Model:
+    if isinstance(model, Model):
+        return model
+    if store is None:
+        if model is None:
+            raise InputError("Give a store, or a model such as google-t5/t5-small.")
+        return load_model(model, source, target)
+    if model is None and source in (None, store.source) and target in (None, store.target):
+        return store.load_model()
+    return load_model(model or store.model_name, source or store.source, target or store.target)
+
+
+def _not_text(lines: Iterable[str]) -> Iterable[str]:
+    if isinstance(lines, str | bytes):
+        raise InputError("Expected a list of lines, got one string. Put it in a list.")
+    return lines
+
+
+def _require_text(line: object, number: int) -> None:
+    if not isinstance(line, str):
+        raise InputError(f"Line {number:,}: expected text, got {type(line).__name__}.")
+    try:
+        line.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"Line {number:,} is not valid Unicode: {error.reason}.") from error
