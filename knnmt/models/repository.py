@@ -96,8 +96,7 @@ class HubRepository(Repository):
         self._folder = self._cache / "snapshots" / commit
         if not (self._folder / "config.json").is_file():
             config = self._download("config.json", revision)
-            if config is None:
-                raise ModelError(f'"{name}" on the Hugging Face hub has no config.json.')
+            assert config is not None  # a file counts as absent only once the commit is known
             self._folder = config.parent
         self.revision = self._folder.name
 
@@ -116,22 +115,23 @@ class HubRepository(Repository):
 
         try:
             return Path(hf_hub_download(self.name, file, revision=revision))
-        except errors.RemoteEntryNotFoundError:
-            return None
-        except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-            raise ModelError(
-                f'"{self.name}" is neither a folder nor a model that you can read on the Hugging '
-                "Face hub. Check the name; a private or gated model needs `hf auth login`."
-            ) from error
-        except errors.RevisionNotFoundError as error:
-            raise ModelError(f'"{self.name}" has no revision "{revision}" on the hub.') from error
         except Exception as error:  # the HTTP client's errors share no base with the hub's
-            if constants.HF_HUB_OFFLINE and self.revision:
-                return None  # offline, the cached files are the whole checkpoint
-            reason = str(error).strip().partition("\n")[0].rstrip(".")
+            cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
+            status = getattr(getattr(cause, "response", None), "status_code", None)
+            # A mirror may answer 403 for what it lacks. Offline, the cache is all that there is.
+            absent = status in (403, 404) and not isinstance(cause, errors.GatedRepoError)
+            if self.revision and (absent or constants.HF_HUB_OFFLINE):
+                return None
+            if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
+                asked = f'"{self.name}"' + ("" if revision == "main" else f" at {revision}")
+                raise ModelError(
+                    f"{asked} is neither a folder nor a transformers model that you can read on "
+                    "the Hugging Face hub. Check the name; a gated model needs `hf auth login`."
+                ) from error
+            reason = str(cause or error).strip().partition("\n")[0].rstrip(".")
             raise ModelError(
-                f'Cannot download {file} of "{self.name}": {reason}. '
-                "Check the name and the connection, or give a local folder."
+                f'Cannot download {file} of "{self.name}": {reason}. Check the connection, or '
+                "give a folder. With HF_HUB_OFFLINE=1, only files already downloaded are used."
             ) from error
 
 
