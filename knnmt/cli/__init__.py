@@ -25,6 +25,7 @@ COMMANDS = {
     "compact": "edit:compact",
     "rebuild": "build:rebuild",
     "backup": "info:backup",
+    "import": "import_store:import_store",
 }
 # These parse their own arguments, as fairseq does: each function takes the list.
 RAW_COMMANDS = {
