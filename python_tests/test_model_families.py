@@ -1,6 +1,5 @@
 """Each transformers family's tokenizer against transformers' own, and its languages."""
 
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st

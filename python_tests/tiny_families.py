@@ -31,7 +31,7 @@ SIZES = {
     "max_position_embeddings": 256,
     "forced_eos_token_id": None,
 }
-T5_SIZES = {"d_model": 24, "d_kv": 10, "d_ff": 40, "num_heads": 3, "num_layers": 2}
+T5_SIZES = {"d_model": 24, "d_kv": 10, "d_ff": 40, "num_heads": 3, "num_layers": 3}
 FAIRSEQ_SPECIAL = ["<s>", "<pad>", "</s>", "<unk>"]
 
 
@@ -49,7 +49,7 @@ def save_network(folder, config):
                 tensor.normal_(1.0 if name.endswith("weight") else 0.0, 0.1)
             else:
                 # Strong layers drown the input's embedding, which a tied output would only repeat.
-                gain = 3 if any(part in name for part in ("fc2", "out_proj", ".wo")) else 1
+                gain = 3 if any(part in name for part in ("fc2", ".wo")) else 1
                 tensor.normal_(0.0, gain * tensor.shape[-1] ** -0.5)
     network.save_pretrained(folder)
     return network
@@ -89,7 +89,7 @@ def flan_t5(folder):
         folder,
         feed_forward_proj="gated-gelu",
         tie_word_embeddings=False,
-        num_decoder_layers=3,
+        num_decoder_layers=2,
         relative_attention_num_buckets=8,
         relative_attention_max_distance=12,
     )
