@@ -99,7 +99,8 @@ def _without_header(path: FilePath, rows: Iterable[Row], places: list[int]) -> I
                 path,
                 number,
                 "expected a source and a target, got one cell. "
-                "Separate them with a tab (in CSV, a comma), or give two aligned files.",
+                "Separate them with a tab "
+                "(for commas or semicolons, name the file .csv), or give two aligned files.",
             )
         if len(cells) > 2 and set(_filled(cells)) - {left, right}:
             raise malformed(
