@@ -1,14 +1,16 @@
 """Each transformers family against transformers: log-probabilities and greedy output."""
 
 import os
+from contextlib import closing
 
 import numpy as np
 import pytest
 import torch
 import transformers as tf
-from knnmt.engine import Engine, Force, Search
 from tiny_families import MAKERS, PAIRS
 
+from knnmt import Datastore, Translator
+from knnmt.engine import Engine, Force, Search
 from knnmt.models import load_model
 from knnmt.options import Options
 
@@ -76,3 +78,15 @@ def test_real_weights_match_transformers(name, prefix, device):
         assert model.tokenizer.encode_sources([source]) == [tokenizer(prefix + source).input_ids]
         assert model.tokenizer.encode_targets([target]) == [tokenizer(target).input_ids]
     assert_same_as_transformers(model, REAL_PAIRS, device, {}, 1e-3)
+
+
+@pytest.mark.parametrize("name", MAKERS)
+def test_a_store_gives_its_own_wording_with_every_family(make_family, name, device, tmp_path):
+    """Random weights produce the target only if start, language and eos tokens all line up."""
+    source, target = "Open the file.", "Die Änderung öffnen."
+    settings = {"device": device, "precision": "float32", "threads": 1}
+    model = make_family(name).model
+    store = Datastore.build(tmp_path / "store", [(source, target)], model=model, **settings)
+    with closing(Translator(store=store.path, **settings)) as translator:
+        rule = {"k": 1, "knn_temperature": 10.0, "knn_weight": 0.99}
+        assert translator.translate([source], exact=True, beam=1, **rule) == [target]
