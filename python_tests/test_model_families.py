@@ -57,6 +57,11 @@ def test_any_target_comes_back_unchanged(make_family, name, words):
     assert "".join(tokenizer.pieces(ids)).strip() == text
 
 
+@pytest.mark.parametrize("name", [name for name in MAKERS if name != "bart"])
+def test_what_the_model_reads_in_a_plainer_form_is_not_lacking(make_family, name):
+    assert make_family(name).model.tokenizer.lacks("a，b！ ２ m² {Ä}") == set("²{Ä}")
+
+
 def test_fsmt_writes_letters_that_its_vocabulary_lacks(make_family):
     tokenizer = make_family("fsmt").model.tokenizer
     text = 'Die "Änderung" (nach Ö) ist ein A-B, oder?'

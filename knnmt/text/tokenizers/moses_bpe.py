@@ -42,8 +42,6 @@ class MosesSubwords(Subwords):
         return self.pieces[token].replace(END_OF_WORD, " ").encode()
 
     def keeps(self, character: str) -> bool:
-        if self._lower and character.isalpha():
-            character = character.lower()
         ids = self.encode(character)
         spelled = b"".join(map(self.spelling, ids)).decode()
         return self.unk not in ids and self.moses.decode(spelled) == character

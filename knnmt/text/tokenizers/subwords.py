@@ -73,7 +73,7 @@ class SubwordTokenizer:
         self._prefix, self._suffix = prefix, [tokens.eos, *suffix]
         self._opening = opening or tokens.forced
         self._size = len(spec.output.weight)
-        self._reads, self._writes = cache(source.keeps), cache(target.keeps)
+        self._writes = cache(target.keeps)
         for side, rows in [(source, len(spec.encoder.embeddings)), (target, self._size)]:
             if any(token not in side.special for token in range(rows, len(side.pieces))):
                 raise ModelError(
@@ -109,12 +109,12 @@ class SubwordTokenizer:
         return [decoder.decode(self._spelling(token)) for token in ids]
 
     def lacks(self, text: str) -> set[str]:
-        """A letter need only be read: the other language may have another script."""
-        return {
-            character
-            for character in set(_checked(text)) - {" "}
-            if not self._reads(character) or not (character.isalpha() or self._writes(character))
-        }
+        return set(filter(self._lacks, set(_checked(text)) - {" "}))
+
+    def _lacks(self, character: str) -> bool:
+        if _is_translated(character):
+            return self._source.unk in self._source.encode(character)
+        return not (self._source.keeps(character) and self._writes(character))
 
     def _encode_target(self, text: str) -> list[int]:
         text = unicodedata.normalize("NFC", text)
@@ -151,6 +151,17 @@ def in_id_order(ids: Mapping[str, int]) -> list[str]:
     for piece, token in ids.items():
         pieces[token] = piece
     return pieces
+
+
+def _is_translated(character: str) -> bool:
+    """Whether it belongs to a language's own writing, so that the model need only read it.
+
+    A Chinese comma or a Persian joiner is not copied into English, whereas { or ² must be.
+    """
+    category = unicodedata.category(character)
+    if category[0] in "LM" or category == "Cf":
+        return True
+    return (category[0] == "P" or category == "Nd") and not character.isascii() and character != "…"
 
 
 def _checked(text: str) -> str:
