@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from knnmt.arrivals import Arrivals
 from knnmt.engine import Engine, Force, Hypothesis, Job, Search
 from knnmt.errors import InputError
+from knnmt.explain import Explainer, Explanation
 from knnmt.memory import Memory
 from knnmt.models import Model, load_model
 from knnmt.options import Options
@@ -163,6 +164,20 @@ class Translator:
 
         traces = self.engine.run(request(*pair[:2]) for pair in pairs)
         return [float(trace.log_probs.mean()) for trace in traces]
+
+    def explain(
+        self,
+        lines: Iterable[str],
+        *,
+        neighbors: int = 3,
+        contexts: Iterable[str | None] | None = None,
+        **options: Any,
+    ) -> list[Explanation]:
+        """Each line's translation, with each token's probabilities and stored sentences."""
+        lines, stores = list(_not_text(lines)), list(self.stores)
+        explainer = Explainer(self.engine, self._text, stores, self.options(**options), neighbors)
+        results = self.results(lines, contexts=contexts, stores=stores, **options)
+        return [explainer.explain(*each) for each in zip(lines, results, strict=True)]
 
     def options(self, **given: Any) -> Options:
         """`given`, over what the checkpoint recommends, over knnmt's defaults."""

@@ -18,6 +18,7 @@ from knnmt.errors import KnnmtError
 COMMANDS = {
     "build": "build:build",
     "translate": "translate:translate",
+    "explain": "explain:explain",
     "add": "edit:add",
     "remove": "edit:remove",
     "info": "info:info",

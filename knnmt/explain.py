@@ -1,0 +1,204 @@
+"""Why a translation came out as it did: the evidence for each of its tokens."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from difflib import SequenceMatcher
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from knnmt.errors import InputError
+from knnmt.options import Options
+from knnmt.requests import Force, Trace
+
+if TYPE_CHECKING:
+    from knnmt.engine import Engine
+    from knnmt.store import Datastore
+    from knnmt.store.inspection import Provenance
+    from knnmt.text import TextHandler
+    from knnmt.translator import Translation
+
+_FINE_DIFF = 2000  # characters; past this, difflib's shortcut keeps the time linear
+
+
+@dataclass(frozen=True)
+class Neighbor:
+    """A place in a stored translation. An imported entry has no text, and so None for it."""
+
+    weight: float  # its share of the neighbours' probability
+    distance: float  # squared L2
+    store: str
+    source: str | None = None
+    target: str | None = None
+    start: int | None = None  # target[start:end] is the token
+    end: int | None = None
+    context: str | None = None
+    date: str | None = None  # ISO 8601
+    origin: str | None = None
+
+
+@dataclass(frozen=True)
+class TokenEvidence:
+    """probability = knn_weight * knn_probability + (1 - knn_weight) * model_probability"""
+
+    text: str  # with a leading space where it starts a word; empty for a special token
+    id: int
+    probability: float
+    model_probability: float
+    knn_probability: float
+    knn_weight: float
+    neighbors: list[Neighbor]  # the heaviest of those that hold this token
+    knn_preferred: str | None  # the token that the neighbours liked better, if there was one
+
+
+@dataclass(frozen=True)
+class SentenceEvidence:
+    source: str  # as the model saw it
+    tokens: list[TokenEvidence]  # the last one ends the sentence
+
+
+@dataclass(frozen=True)
+class Explanation:
+    source: str
+    translation: str
+    reused: bool  # the line has a stored translation, which was scored and not searched for
+    sentences: list[SentenceEvidence]
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+@dataclass(frozen=True)
+class Explainer:
+    engine: Engine
+    text: TextHandler
+    stores: Sequence[Datastore]
+    options: Options
+    neighbors: int  # the most to list for a token
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.neighbors, int) or self.neighbors < 0:
+            raise InputError(f"neighbors: expected a count, got {self.neighbors!r}.")
+
+    def explain(self, line: str, translation: Translation) -> Explanation:
+        """Scores the translation again, against the stores as the search saw them."""
+        tokenizer = self.engine.model.tokenizer
+        if translation.reused:
+            pairs = self.text.prepare_pair(line, translation.text)
+            texts = [source for source, _ in pairs]
+            sources = tokenizer.encode_sources(texts)
+            targets = tokenizer.encode_targets([target for _, target in pairs])
+        else:
+            texts = [sentence.text for sentence in translation.sentences]
+            sources = [sentence.source for sentence in translation.sentences]
+            targets = [sentence.hypotheses[0].tokens for sentence in translation.sentences]
+        traces = self.engine.run(
+            Force(source, target, self.options, translation.memory, scores=True)
+            for source, target in zip(sources, targets, strict=True)
+        )
+        sentences = [
+            SentenceEvidence(text, self._tokens(target, trace, translation))
+            for text, target, trace in zip(texts, targets, traces, strict=True)
+        ]
+        return Explanation(line, translation.text, translation.reused, sentences)
+
+    def _tokens(
+        self, ids: Sequence[int], trace: Trace, translation: Translation
+    ) -> list[TokenEvidence]:
+        searched = trace.knn_weight is not None
+        neighbors = self._neighbors(ids, trace, translation) if searched else [[] for _ in ids]
+        return [
+            TokenEvidence(
+                text,
+                ids[step],
+                math.exp(trace.log_probs[step]),
+                math.exp(trace.model_log_probs[step]),
+                float(trace.knn_probs[step]) if searched else 0.0,
+                float(trace.knn_weight[step]) if searched else 0.0,
+                neighbors[step],
+                self._preferred(ids, step, trace) if searched else None,
+            )
+            for step, text in enumerate(self.engine.model.tokenizer.pieces(ids))
+        ]
+
+    def _preferred(self, ids: Sequence[int], step: int, trace: Trace) -> str | None:
+        votes: dict[int, float] = defaultdict(float)
+        for token, weight in zip(trace.tokens[step], trace.neighbor_weights[step], strict=True):
+            votes[int(token)] += weight
+        best = max(votes, key=votes.__getitem__)
+        if votes[best] <= votes[ids[step]]:
+            return None
+        return self.engine.model.tokenizer.pieces([*ids[:step], best])[-1]
+
+    def _neighbors(
+        self, ids: Sequence[int], trace: Trace, translation: Translation
+    ) -> list[list[Neighbor]]:
+        listed = []  # (step, rank)
+        for step, token in enumerate(ids):
+            ranks = np.argsort(-trace.neighbor_weights[step], kind="stable")
+            agreeing = ranks[trace.tokens[step, ranks] == token]
+            listed += [(step, rank) for rank in agreeing[: self.neighbors]]
+        found = self._trace_entries({int(trace.entries[at]) for at in listed}, translation)
+        neighbors: list[list[Neighbor]] = [[] for _ in ids]
+        for at in listed:
+            store, provenance = found[int(trace.entries[at])]
+            neighbors[at[0]].append(
+                Neighbor(
+                    float(trace.neighbor_weights[at]),
+                    float(trace.distances[at]),
+                    str(store.path),
+                    **(_stored_place(provenance) if provenance else {}),
+                )
+            )
+        return neighbors
+
+    def _trace_entries(
+        self, entries: set[int], translation: Translation
+    ) -> dict[int, tuple[Datastore, Provenance | None]]:
+        """Entries are numbered through one store after another."""
+        found, first = {}, 0
+        for store, generation in zip(self.stores, translation.generations, strict=True):
+            size = sum(len(columns["pairs"]) for columns in generation.columns)
+            own = [entry - first for entry in entries if first <= entry < first + size]
+            for entry, provenance in zip(own, store.provenance(own, generation), strict=True):
+                found[first + entry] = store, provenance
+            first += size
+        return found
+
+
+def _stored_place(provenance: Provenance) -> dict[str, Any]:
+    pair = provenance.pair
+    start, end = token_span(provenance.pieces, provenance.position, pair.target)
+    return {
+        "source": pair.source,
+        "target": pair.target,
+        "start": start,
+        "end": end,
+        "context": pair.context,
+        "date": pair.date and pair.date.isoformat(),
+        "origin": pair.origin,
+    }
+
+
+def token_span(pieces: Sequence[str], position: int, text: str) -> tuple[int, int]:
+    """Where a piece lies in `text`, whose tags and placeholders the model never saw."""
+    word = pieces[position].lstrip() or pieces[position]
+    stop = sum(map(len, pieces[: position + 1]))
+    begin = stop - max(len(word), 1)  # a special token stands after the character before it
+    ends: list[int] = []
+    for kind, seen_start, seen_end, start, end in _differences("".join(pieces), text):
+        if seen_start < stop and begin < seen_end:
+            shift = start - seen_start
+            within = max(begin + shift, start), min(stop + shift, end)
+            ends += within if kind == "equal" else (start, end)
+    return (ends[0] if word else ends[-1], ends[-1]) if ends else (0, 0)
+
+
+@lru_cache(maxsize=64)
+def _differences(seen: str, text: str) -> Sequence[tuple[str, int, int, int, int]]:
+    return SequenceMatcher(None, seen, text, autojunk=len(text) > _FINE_DIFF).get_opcodes()
