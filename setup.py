@@ -14,9 +14,10 @@ FAISS = "faiss-cpu>=1.15.1,<=1.16.1"
 DEPENDENCIES = [
     "babel",
     "huggingface_hub",
-    "lxml",
+    "lxml>=5",
     "numpy>=2",
     "polib",
+    "python-dateutil",
     "rich",
     "sacrebleu",
     "sacremoses",

@@ -158,7 +158,8 @@ class Engine:
         rules.seed = (options.seed + request.stream * 0xD1342543DE82EF95) % 2**64
         native = _core.Request(request.source, rules, *retrieval, memory)
         padding = [tokens.pad] if tokens.pad != rules.eos else []
-        native.constrain([*tokens.forced, *request.prefix], [*padding, *request.banned])
+        forced = tokens.forced if request.start is None else ()
+        native.constrain(request.prefix or forced, [*padding, *request.banned])
         return native
 
     def _rules(self, options: Options) -> Any:

@@ -21,7 +21,7 @@ class Search:
     source: Sequence[int]
     options: Options = field(default_factory=Options)
     memory: Memory | None = None
-    prefix: Sequence[int] = ()  # follows the tokens that the model itself forces
+    prefix: Sequence[int] = ()  # replaces the tokens that the model itself forces, as `start` does
     start: int | None = None
     eos: int | None = None
     banned: Sequence[int] = ()  # besides padding

@@ -28,7 +28,7 @@ class Rule:
         default_factory=lambda: np.zeros((_core.HIDDEN_UNITS, _core.FEATURES + 1), np.float32)
     )
     output: Floats = field(
-        default_factory=lambda: np.zeros((3, _core.HIDDEN_UNITS + 1), np.float32)
+        default_factory=lambda: np.zeros((2, _core.HIDDEN_UNITS + 1), np.float32)
     )
 
     @classmethod

@@ -118,6 +118,7 @@ void bind_retrieval(py::module_& module) {
   module.attr("FEATURES") = kFeatures;
   module.attr("HIDDEN_UNITS") = kHiddenUnits;
   module.attr("LOG_PROB_FLOOR") = kLogProbFloor;
+  module.attr("SHARPEST") = kSharpest;
 }
 
 }  // namespace knnmt

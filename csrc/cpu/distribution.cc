@@ -29,13 +29,9 @@ Distribution::Distribution(const float* logits, int vocabulary, float temperatur
   mix = decide(rule, {distances, tokens, neighbor_log_probs, found, model_log_prob(best), best},
                state, features);
 
-  // Measured from the nearest, so that a low temperature loses no precision.
   const float nearest = *std::min_element(distances, distances + found);
-  for (int i = 0; i < found; ++i)
-    votes[i] = log_vote(mix, distances[i] - nearest, neighbor_log_probs[i]);
-  const float strongest = *std::max_element(votes, votes + found);
   float total = 0;
-  for (int i = 0; i < found; ++i) total += votes[i] = expf(votes[i] - strongest);
+  for (int i = 0; i < found; ++i) total += votes[i] = vote(mix, distances[i], nearest);
   for (int i = 0; i < found; ++i) {
     votes[i] /= total;
     const Vote* earlier = find(tokens[i]);
@@ -52,8 +48,8 @@ const Distribution::Vote* Distribution::find(int token) const {
 }
 
 float Distribution::knn_prob(int token) const {
-  const Vote* vote = find(token);
-  return vote ? vote->prob : 0;
+  const Vote* own = find(token);
+  return own ? own->prob : 0;
 }
 
 void Distribution::write(float* output) const {

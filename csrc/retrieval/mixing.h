@@ -1,8 +1,8 @@
 // How neighbours are mixed into the model's distribution:
 //   p(y) = weight * p_knn(y) + (1 - weight) * p_model(y)
-//   p_knn(y) ~ sum over neighbours of token y of exp(-distance / T) * p_model(y) ^ trust
-// The paper fixes weight and T, with trust 0. By default a small network sets all three from the
-// evidence; knnmt/store/calibration.py fits it.
+//   p_knn(y) ~ sum over neighbours of token y of exp(-distance / T)
+// The paper fixes weight and T. By default a small network sets both from the evidence;
+// knnmt/store/fitting.py fits it.
 #pragma once
 
 #include "backend/portable.h"
@@ -12,9 +12,11 @@ namespace knnmt {
 constexpr int kMaxNeighbors = 1024;
 constexpr int kFeatures = 14;
 constexpr int kHiddenUnits = 24;
-constexpr int kRuleOutputs = 3;
+constexpr int kRuleOutputs = 2;
 // Stands in for lower log-probabilities, and for tokens that only a store can write.
 constexpr float kLogProbFloor = -16.0f;
+// The network's lowest temperature is the rule's scale divided by this.
+constexpr float kSharpest = 32;
 
 struct MixingNetwork {
   float hidden[kHiddenUnits][kFeatures + 1];  // each row ends in its bias
@@ -48,10 +50,8 @@ struct Evidence {
 };
 
 struct Mix {
-  float weight, inverse_temperature, trust;
+  float weight, inverse_temperature;
 };
-
-KNNMT_PORTABLE float floored(float log_prob) { return fmaxf(log_prob, kLogProbFloor); }
 
 // Fills the network's inputs, each of order one, and moves the state on. Needs a neighbour.
 KNNMT_PORTABLE void describe(const MixingRule& rule, const Evidence& row, MixingState& state,
@@ -63,12 +63,12 @@ KNNMT_PORTABLE void describe(const MixingRule& rule, const Evidence& row, Mixing
   float total = 0, nearest_share = 0, best_share = 0, model_mass = 0, distinct = 0;
   int first_rival = count;
   for (int i = 0; i < count; ++i) {
-    const float vote = expf((row.distances[0] - row.distances[i]) * 4 / rule.scale);
-    total += vote;
-    model_mass += vote * expf(row.log_probs[i]);
-    if (row.tokens[i] == row.best_token) best_share += vote;
+    const float share = expf((row.distances[0] - row.distances[i]) * 4 / rule.scale);
+    total += share;
+    model_mass += share * expf(row.log_probs[i]);
+    if (row.tokens[i] == row.best_token) best_share += share;
     if (row.tokens[i] == row.tokens[0]) {
-      nearest_share += vote;
+      nearest_share += share;
     } else if (first_rival == count) {
       first_rival = i;
     }
@@ -87,7 +87,7 @@ KNNMT_PORTABLE void describe(const MixingRule& rule, const Evidence& row, Mixing
   features[5] = best_share / total;
   features[6] = distinct / count;
   features[7] = model_mass / total;
-  features[8] = floored(row.log_probs[0]) / 8;
+  features[8] = fmaxf(row.log_probs[0], kLogProbFloor) / 8;
   features[9] = expf(row.best_log_prob);
   features[10] = logf(total) / 2;
   features[11] = state.remoteness / state.steps;
@@ -106,8 +106,8 @@ KNNMT_PORTABLE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
 // `features` receives kFeatures values if the network is consulted.
 KNNMT_PORTABLE Mix decide(const MixingRule& rule, const Evidence& row, MixingState& state,
                           float* features) {
-  if (row.count == 0) return {0, 0, 0};
-  if (rule.weight >= 0 && rule.temperature > 0) return {rule.weight, 1 / rule.temperature, 0};
+  if (row.count == 0) return {0, 0};
+  if (rule.weight >= 0 && rule.temperature > 0) return {rule.weight, 1 / rule.temperature};
   describe(rule, row, state, features);
   float hidden[kHiddenUnits], outputs[kRuleOutputs];
   for (int i = 0; i < kHiddenUnits; ++i)
@@ -115,13 +115,14 @@ KNNMT_PORTABLE Mix decide(const MixingRule& rule, const Evidence& row, MixingSta
   for (int i = 0; i < kRuleOutputs; ++i)
     outputs[i] = affine(rule.network.output[i], hidden, kHiddenUnits);
   const float weight = rule.weight >= 0 ? rule.weight : sigmoid(fminf(outputs[0], 12));
-  if (rule.temperature > 0) return {weight, 1 / rule.temperature, 0};
-  return {weight, 32 * sigmoid(outputs[1]) / rule.scale, sigmoid(outputs[2])};
+  if (rule.temperature > 0) return {weight, 1 / rule.temperature};
+  return {weight, kSharpest * sigmoid(outputs[1]) / rule.scale};
 }
 
-// The log of one neighbour's vote, before the votes are normalised.
-KNNMT_PORTABLE float log_vote(const Mix& mix, float distance, float log_prob) {
-  return mix.trust * floored(log_prob) - distance * mix.inverse_temperature;
+// One neighbour's vote, before the votes are normalised. Measuring from the nearest neighbour
+// keeps a low temperature from rounding them all to zero.
+KNNMT_PORTABLE float vote(const Mix& mix, float distance, float nearest) {
+  return expf((nearest - distance) * mix.inverse_temperature);
 }
 
 KNNMT_PORTABLE float log_add(float a, float b) {

@@ -1,20 +1,35 @@
-"""Fits a store's mixing rule from its own pairs, each held out of its own neighbours."""
+"""Chooses a store's mixing rule with no development set.
+
+The rule learns from three kinds of query: the store's own pairs, each held out of its neighbours;
+a few of them not held out, which show that a very close match is right; and general text, on which
+the store has nothing to offer.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from importlib.resources import files
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from knnmt import _core
-from knnmt.engine import Engine, Force, Trace
+from knnmt.engine import Engine, Force, Search
 from knnmt.memory import Memory, Shard
+from knnmt.options import Options
 from knnmt.rule import Rule
+from knnmt.store.fitting import Examples, fit
 
-CALIBRATION_PAIRS = 1000
+CALIBRATION_PAIRS = 800
+
+_NEIGHBORS = 16
+_FEWEST_TOKENS = 3000  # held out; with fewer, the cautious rule does better than a fitted one
+_HELD_OUT_PER_EXACT_MATCH = 25
+# A close neighbour's distance, as a share of the keys' variance.
+_SCALE_SHARE = 0.125
+_SCALE_SENTENCES = 12
+# Places in the rule's features: how remote the nearest key is now, and on average so far.
+_REMOTENESS, _MEAN_REMOTENESS = 0, 11
 
 
 class HeldOut(NamedTuple):
@@ -26,10 +41,44 @@ class HeldOut(NamedTuple):
 def calibrate(
     engine: Engine, shards: Sequence[Shard], removed: ArrayLike, held_out: Sequence[HeldOut]
 ) -> Rule:
-    traces = engine.run(Force(each.source, each.target, keys=True) for each in held_out[:20])
-    norms = [float(np.square(trace.keys).sum(axis=1).mean()) for trace in traces]
-    rule = Rule(16, scale=float(np.mean(norms or [1.0])) / 10)
-    rule.hidden[0, [0, -1]] = 1, 4
-    rule.output[0, [0, -1]] = -3, 13
-    rule.output[1:, -1] = [-2, -8]
+    text = files("knnmt.store").joinpath("general_text.txt").read_text("utf-8").splitlines()
+    sources = engine.model.tokenizer.encode_sources(text)
+    sources = [source[: engine.model.max_source_length] for source in sources]
+    rule = cautious_rule(_typical_distance(engine, sources[:_SCALE_SENTENCES]))
+    if sum(len(each.target) for each in held_out) < _FEWEST_TOKENS:
+        return rule
+    memory = Memory(shards, rule, removed)
+
+    def examples(pairs: Sequence[HeldOut]) -> Examples:
+        requests = (Force(s, t, memory=memory, scores=True, exclude=x) for s, t, x in pairs)
+        return Examples.of(list(engine.run(requests)), [each.target for each in pairs], rule)
+
+    matched = [each._replace(exclude=()) for each in held_out[::_HELD_OUT_PER_EXACT_MATCH]]
+    near = examples([*held_out, *matched])
+    far = examples(_translated(engine, sources))
+    enough = len(near.features) >= _FEWEST_TOKENS and len(far.features)
+    return fit(rule, near, far) if enough else rule
+
+
+def cautious_rule(scale: float) -> Rule:
+    """Trusts the neighbours as far as they are close, at this token and over the sentence."""
+    rule = Rule(_NEIGHBORS, scale)
+    # One hidden unit, with a bias that keeps it above zero: 2 * now + 2 * so far + 12.
+    rule.hidden[0, [_REMOTENESS, _MEAN_REMOTENESS, -1]] = 2, 2, 12
+    rule.output[0, [0, -1]] = -1, 14
+    rule.output[1, -1] = -1.5
     return rule
+
+
+def _translated(engine: Engine, sources: Sequence[Sequence[int]]) -> list[HeldOut]:
+    searches = (Search(each, Options(beam=1, max_length=2 * len(each))) for each in sources)
+    found = engine.run(searches)
+    return [HeldOut(each, best.tokens, ()) for each, (best,) in zip(sources, found, strict=True)]
+
+
+def _typical_distance(engine: Engine, sources: Sequence[Sequence[int]]) -> float:
+    """From the model alone, so that a store of any size, even of none, gets the same."""
+    pairs = _translated(engine, sources)
+    traces = engine.run(Force(each.source, each.target, keys=True) for each in pairs)
+    keys = np.concatenate([trace.keys for trace in traces])
+    return max(float(keys.var(axis=0).sum()) * _SCALE_SHARE, 1e-12)
