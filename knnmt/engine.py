@@ -6,6 +6,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -16,6 +17,7 @@ from knnmt.models.model import Model
 from knnmt.models.weights import release_pages
 from knnmt.options import Options
 from knnmt.requests import Force, Hypothesis, Search, Trace
+from knnmt.screening import load_screen
 
 __all__ = ["Engine", "Force", "Hypothesis", "Job", "Search", "Trace", "available_devices"]
 
@@ -160,7 +162,15 @@ class Engine:
         padding = [tokens.pad] if tokens.pad != rules.eos else []
         forced = tokens.forced if request.start is None else ()
         native.constrain(request.prefix or forced, [*padding, *request.banned])
+        if options.takes_shortcuts and self._screen:
+            native.screen(self._screen)
         return native
+
+    @cached_property
+    def _screen(self) -> Any:
+        screen = load_screen(self.model, self.threads) if self.precision == "int8" else None
+        release_pages()
+        return screen
 
     def _rules(self, options: Options) -> Any:
         rules = _core.SearchRules()

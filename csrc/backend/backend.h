@@ -12,6 +12,7 @@
 namespace knnmt {
 
 class Memory;
+class Screen;
 class Team;
 struct Query;
 
@@ -36,6 +37,13 @@ class Matrix {
   int outputs = 0, inputs = 0;
 };
 
+// `bytes` to be copied between the host and the device.
+struct Transfer {
+  void* to;
+  const void* from;
+  size_t bytes;
+};
+
 // What a device may assume of a matrix's inputs.
 enum class Inputs { kAny, kRectified };
 
@@ -48,6 +56,13 @@ class Stream {
   virtual void upload(void* device, const void* host, size_t bytes) = 0;
   virtual void download(void* host, const void* device, size_t bytes) = 0;
   virtual void copy(void* to, const void* from, size_t bytes) = 0;
+  // Many at once, for devices on which each has a cost of its own.
+  virtual void upload_all(std::span<const Transfer> transfers) {
+    for (const auto& [to, from, bytes] : transfers) upload(to, from, bytes);
+  }
+  virtual void download_all(std::span<const Transfer> transfers) {
+    for (const auto& [to, from, bytes] : transfers) download(to, from, bytes);
+  }
 
   virtual void embed(const EmbedOp& op) = 0;
   virtual void normalize(const NormWeights& norm, const float* input, int rows, float* output) = 0;
@@ -58,6 +73,10 @@ class Stream {
 
   virtual void retrieve(const Memory& memory, const Query& query, const Neighbors& found) = 0;
   virtual void select(const SelectOp& op) = 0;
+  // The same from the decoder's final states, computing only the logits that can matter.
+  virtual void select_screened(const SelectOp&, const Screen&, const float* /*states*/) {
+    throw std::invalid_argument("expected no screen on this device");
+  }
 
   // Describes every live hypothesis as a row; row i takes `entries[i]`.
   virtual void list_rows(ActiveBeams beams, const int32_t* entries, Row* rows) = 0;
@@ -71,6 +90,8 @@ struct BatchLimits {
   int decoder_rows;    // in a search step
   int source_tokens;   // of all running searches, which bounds the caches
   int encoder_tokens;  // in one pass of the encoder
+  // Sentences join a running batch once it has shrunk to this share of `decoder_rows`.
+  float refill_share = 0.875f;
 };
 
 class Device {

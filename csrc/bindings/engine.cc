@@ -3,7 +3,8 @@
 
 #include <unistd.h>
 
-#include "bindings/bindings.h"
+#include "bindings/callbacks.h"
+#include "cpu/screen.h"
 #include "retrieval/memory.h"
 
 namespace knnmt {
@@ -26,9 +27,11 @@ class JobHandle {
   ~JobHandle() {
     if (job->done() || process_ != getpid()) return;
     job->cancel();
-    const py::gil_scoped_release release;
-    while (!job->wait(1s)) {
-    }
+    const auto wait = [job = job] {
+      while (!job->wait(1s)) {
+      }
+    };
+    wait_for_engine(wait, owners_);
   }
 
   // Waits, but not so long at a time that Ctrl-C goes unheard.
@@ -55,12 +58,11 @@ class JobHandle {
 
 // A forked child has none of the engine's threads, so it must not wait for them.
 struct StopEngine {
+  py::object owners;
   pid_t process = getpid();
 
   void operator()(Engine* engine) const {
-    if (process != getpid()) return;
-    const py::gil_scoped_release release;
-    delete engine;
+    if (process == getpid()) wait_for_engine([engine] { delete engine; }, owners);
   }
 };
 
@@ -135,6 +137,16 @@ void bind_engine(py::module_& module) {
              owned.request.prefix = std::move(prefix);
              owned.request.banned = std::move(banned);
            })
+      .def("screen",
+           [](OwnedRequest& owned, py::object screen) {
+             owned.request.screen = screen.cast<const Screen*>();
+             owned.owners = py::make_tuple(owned.owners, screen);
+           })
+      .def("mix_with",
+           [](OwnedRequest& owned, py::object mixer) {
+             owned.request.mixer = mixer.cast<const Mixer*>();
+             owned.owners = py::make_tuple(owned.owners, mixer);
+           })
       .def("force",
            [](OwnedRequest& owned, std::vector<int32_t> target, std::vector<int32_t> excluded_pairs,
               bool keys, bool scores, bool attention) {
@@ -157,10 +169,11 @@ void bind_engine(py::module_& module) {
       .def("decoder_rows", [](const JobHandle& handle) { return handle.finished().decoder_rows; });
 
   py::class_<Engine, std::unique_ptr<Engine, StopEngine>>(module, "Engine")
-      .def(py::init([](const Device& device, const Model& model, py::handle /*model_arrays*/) {
-             return new Engine(device, model);
-           }),
-           py::keep_alive<1, 2>(), py::keep_alive<1, 3>(), py::keep_alive<1, 4>())
+      .def(py::init([](py::object device, py::object model, py::object model_arrays) {
+        return std::unique_ptr<Engine, StopEngine>(
+            new Engine(device.cast<const Device&>(), model.cast<const Model&>()),
+            {py::make_tuple(device, model, model_arrays)});
+      }))
       .def("submit", [](Engine& engine, const std::vector<const OwnedRequest*>& requests) {
         std::vector<std::unique_ptr<JobHandle>> handles;
         Jobs jobs;

@@ -4,6 +4,7 @@
 #include "bindings/bindings.h"
 #include "cpu/device.h"
 #include "cpu/kernels.h"
+#include "cpu/screen.h"
 #include "model/transformer.h"
 
 namespace knnmt {
@@ -123,6 +124,12 @@ void bind_model(py::module_& module) {
     return std::vector<std::string>(names, names + cpu::supported_instruction_sets(names));
   });
   module.def("transformer", load_transformer, "The model, and the arrays that it borrows.");
+  py::class_<Screen>(module, "Screen");
+  module.def("screen", [](py::handle down, py::handle up, float margin, py::handle output) {
+    SpecReader read;
+    return std::make_unique<Screen>(read.linear(down), read.linear(up), margin,
+                                    read.linear(output));
+  });
   module.def("ensemble", make_ensemble);
 }
 

@@ -2,6 +2,7 @@
 
 #include "cpu/kernels.h"
 #include "cpu/linear.h"
+#include "cpu/screen.h"
 #include "cpu/select.h"
 #include "retrieval/memory.h"
 #include "search/advance.h"
@@ -74,7 +75,13 @@ class CpuStream : public Stream {
   }
 
   void select(const SelectOp& op) override {
-    each_row(op.rows.count, 1, [&](int row) { select_row(op, row); });
+    each_row(op.rows.count, 1, [&](size_t row) {
+      select_row(op, row, op.logits + row * op.vocabulary, op.vocabulary);
+    });
+  }
+
+  void select_screened(const SelectOp& op, const Screen& screen, const float* states) override {
+    screen.select(op, states, helpers_);
   }
 
   void list_rows(ActiveBeams beams, const int32_t* entries, Row* rows) override {

@@ -6,13 +6,16 @@ namespace knnmt::cpu {
 
 Distribution::Distribution(const float* logits, int vocabulary, float temperature,
                            const MixingRule& rule, const float* all_distances,
-                           const int32_t* all_tokens, MixingState& state)
-    : logits_(logits), vocabulary_(vocabulary), scale_(1 / temperature) {
+                           const int32_t* all_tokens, MixingState& state, bool normalized,
+                           const int32_t* listed)
+    : logits_(logits), listed_(listed), vocabulary_(vocabulary), scale_(1 / temperature) {
   thread_local HostScratch<float> scratch;
   float* maxima = scratch.reserve(vocabulary / kBlock + 1);
   const float top = kernels().block_maxima(logits, vocabulary, maxima);
   maxima_ = maxima;
-  log_total_ = top * scale_ + logf(kernels().sum_exp(logits, vocabulary, maxima, top, scale_));
+  log_total_ =
+      normalized ? 0
+                 : top * scale_ + logf(kernels().sum_exp(logits, vocabulary, maxima, top, scale_));
 
   float distances[kMaxNeighbors];
   int32_t tokens[kMaxNeighbors];
@@ -25,7 +28,8 @@ Distribution::Distribution(const float* logits, int vocabulary, float temperatur
   if (!found) return;
 
   const int block = std::find(maxima, maxima + (vocabulary - 1) / kBlock, top) - maxima;
-  const int best = std::find(logits + block * kBlock, logits + vocabulary - 1, top) - logits;
+  const int best =
+      token_at(std::find(logits + block * kBlock, logits + vocabulary - 1, top) - logits);
   mix = decide(rule, {distances, tokens, neighbor_log_probs, found, model_log_prob(best), best},
                state, features);
 

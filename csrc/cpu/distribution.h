@@ -10,12 +10,15 @@ namespace knnmt::cpu {
 class Distribution {
  public:
   // Reads `rule.k` neighbours, of which those with a negative token are missing. The fixed rule
-  // takes them in any order. Only one of these may be alive on a thread at a time.
+  // takes them in any order. Only one of these may be alive on a thread at a time. With `listed`,
+  // the logits are of those tokens alone, in ascending order, and `vocabulary` counts them.
   Distribution(const float* logits, int vocabulary, float temperature, const MixingRule& rule,
-               const float* distances, const int32_t* tokens, MixingState& state);
+               const float* distances, const int32_t* tokens, MixingState& state,
+               bool normalized = false, const int32_t* listed = nullptr);
 
   float model_log_prob(int token) const {
-    return token < vocabulary_ ? logits_[token] * scale_ - log_total_ : -kInfinity;
+    const int place = place_of(token);
+    return place < vocabulary_ ? logits_[place] * scale_ - log_total_ : -kInfinity;
   }
   float knn_prob(int token) const;
   float log_prob(int token) const {
@@ -27,9 +30,10 @@ class Distribution {
   void best(Candidate* places, int size, const Allowed& allowed) const {
     BestList list = BestList::empty(places, size);
     list.scan(logits_, vocabulary_, maxima_,
-              [&](int token) { return allowed(token) && !is_voted(token); });
+              [&](int place) { return allowed(token_at(place)) && !is_voted(token_at(place)); });
     for (int i = 0; i < size && places[i].token >= 0; ++i) {
-      places[i].log_prob = interpolate(mix.weight, 0, model_log_prob(places[i].token));
+      const int token = token_at(places[i].token);
+      places[i] = {interpolate(mix.weight, 0, model_log_prob(token)), token};
     }
     for (int i = 0; i < voted_count; ++i) {
       const int token = voted[i].token;
@@ -57,7 +61,15 @@ class Distribution {
   const Vote* find(int token) const;
   bool is_voted(int token) const { return find(token) != nullptr; }
 
+  int token_at(int place) const { return listed_ ? listed_[place] : place; }
+  int place_of(int token) const {
+    if (!listed_) return token;
+    const int place = std::lower_bound(listed_, listed_ + vocabulary_, token) - listed_;
+    return place < vocabulary_ && listed_[place] == token ? place : vocabulary_;
+  }
+
   const float* logits_;
+  const int32_t* listed_;
   const float* maxima_;
   int vocabulary_;
   float scale_, log_total_;

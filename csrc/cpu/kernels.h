@@ -51,6 +51,8 @@ struct Kernels {
   void (*normalize)(const NormWeights& norm, const float* input, float* output);
   // Writes `count` bytes, then zeros up to a whole run.
   RowScale (*quantize)(const float* input, int count, uint8_t* output);
+  // Returns the scale: value = scale * byte.
+  float (*quantize_signed)(const float* input, int count, int8_t* output);
   // Lists the non-zero bytes and returns how many there are. `terms` needs count + 16 places.
   int (*list_terms)(const uint8_t* input, int count, uint32_t* terms);
 
@@ -71,9 +73,14 @@ struct Kernels {
   float (*block_maxima)(const float* values, int count, float* maxima);
   // The sum of exp((value - largest) * scale).
   float (*sum_exp)(const float* values, int count, const float* maxima, float largest, float scale);
+  // Lists the values that reach `bar`, in order, and returns how many. Needs kBlock spare places.
+  int (*list_above)(const float* values, int count, const float* maxima, float bar, int32_t* found);
   // output = value * scale + shift
   void (*rescale)(const float* values, int count, float scale, float shift, float* output);
 
+  // The query's product with each listed row of `table` [any, width].
+  void (*dot_rows)(const float* query, const int8_t* table, int width, const int32_t* rows,
+                   int count, float* output);
   float (*distance_float)(const float* query, const float* key, int width);
   float (*distance_int8)(const float* query, const int8_t* key, float scale, int width);
 };

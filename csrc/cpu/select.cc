@@ -81,21 +81,20 @@ Candidate draw_token(const Distribution& distribution, const Beam& beam, int hyp
 
 }  // namespace
 
-void select_row(const SelectOp& op, int index) {
+void select_row(const SelectOp& op, int index, float* logits, int count, const int32_t* listed) {
   const Row& row = op.rows.data[index];
   const Beam& beam = *row.beam;
-  float* logits = op.logits + size_t(index) * op.vocabulary;
   const Neighbors neighbors = op.neighbors.from_row(index);
   Candidate* places = op.candidates + size_t(index) * op.candidate_stride;
-  const Distribution distribution(logits, op.vocabulary, row.temperature, beam.rule,
-                                  neighbors.distances, neighbors.tokens,
-                                  beam.hypotheses(beam.step)[row.hypothesis].mixing);
+  const Distribution distribution(logits, count, row.temperature, beam.rule, neighbors.distances,
+                                  neighbors.tokens,
+                                  beam.hypotheses(beam.step)[row.hypothesis].mixing, false, listed);
   const int wanted = candidates_wanted(beam.rules);
   if (const int token = forced_token(beam); token >= 0) {
     BestList::empty(places, wanted)
         .offer({fmaxf(edited(beam, token, distribution.log_prob(token)), kImpossible), token});
   } else if (beam.rules.sampling) {
-    places[0] = draw_token(distribution, beam, row.hypothesis, logits, op.vocabulary);
+    places[0] = draw_token(distribution, beam, row.hypothesis, logits, count);
   } else {
     rank_tokens(distribution, beam, row.hypothesis, places, wanted);
   }

@@ -5,7 +5,10 @@
 
 namespace knnmt::cpu {
 
-void select_row(const SelectOp& op, int row);
+// `logits` stand in for the row's of `op`. They may be of the `count` tokens in `listed` alone,
+// except when sampling.
+void select_row(const SelectOp& op, int row, float* logits, int count,
+                const int32_t* listed = nullptr);
 void average_row(const AverageOp& op, int row);
 
 }  // namespace knnmt::cpu

@@ -28,6 +28,8 @@ class Decoder {
   virtual void step(Rows rows, const StepOutputs& outputs) = 0;
   // Logits [rows, vocabulary] of some of the last step's rows, of which `first` is the first.
   virtual void logits(Rows rows, int first, float* output) = 0;
+  // The last step's inputs to the output layer [rows, key_width], if the logits are linear in them.
+  virtual const float* final_states() const { return nullptr; }
 };
 
 struct ModelShape {
@@ -39,6 +41,8 @@ class Model {
  public:
   virtual ~Model() = default;
   virtual ModelShape shape() const = 0;
+  // What suits this model, given what suits the device.
+  virtual BatchLimits limits(BatchLimits device) const { return device; }
   virtual std::unique_ptr<Decoder> open(Stream& stream) const = 0;
 };
 

@@ -99,6 +99,8 @@ class TransformerDecoder : public Decoder {
     stream_.linear({weights_.output.get(), states, rows.count, output});
   }
 
+  const float* final_states() const override { return state_.get(); }
+
  private:
   static const NormWeights* before(const StackWeights& stack, const NormWeights& norm) {
     return stack.pre_norm ? &norm : nullptr;

@@ -9,7 +9,7 @@ namespace knnmt {
 namespace {
 
 auto treatment(const Request& request) {
-  return std::tuple(request.memory, request.rule.k, request.mixer);
+  return std::tuple(request.screen, request.memory, request.rule.k, request.mixer);
 }
 
 }  // namespace
@@ -20,16 +20,19 @@ int expected_rows(const SearchRules& rules) {
 
 void Batch::admit(const Jobs& jobs) {
   auto entries = work_.encode(jobs);
+  std::vector<std::vector<char>> blocks(jobs.size());
+  std::vector<Transfer> uploads;
   for (size_t i = 0; i < jobs.size(); ++i) {
     const Request& request = jobs[i]->request;
-    const std::vector<char> block = make_beam_block(request, entries[i]);
+    const std::vector<char>& block = blocks[i] = make_beam_block(request, entries[i]);
     const Buffer beam = work_.stream.allocate(block.size());
-    work_.stream.upload(beam.get(), block.data(), block.size());
+    uploads.push_back({beam.get(), block.data(), block.size()});
     const int live = reinterpret_cast<const Beam*>(block.data())->live;
     searches_.push_back({jobs[i], beam, block.size(), live, std::move(entries[i]), {}});
     expected_rows_ += knnmt::expected_rows(request.rules);
     source_tokens_ += request.source.size();
   }
+  work_.stream.upload_all(uploads);
   std::ranges::stable_sort(searches_, {},
                            [](const Search& search) { return treatment(search.job->request); });
 }
@@ -59,7 +62,6 @@ void Batch::step() {
   const ActiveBeams beams{active_.assign(stream, active), int(active.size())};
   const Rows rows{rows_.reserve(stream, count), count};
   float* keys = k ? work_.keys(count) : nullptr;
-  float* logits = work_.logits(count);
   const Neighbors neighbors = work_.neighbors(count, k);
   Candidate* candidates = candidates_.reserve(stream, size_t(count) * wanted);
 
@@ -70,13 +72,32 @@ void Batch::step() {
     const Query query{keys + size_t(first) * work_.shape.key_width, size, request->rule.k, {}};
     stream.retrieve(*request->memory, query, neighbors.from_row(first));
   }
-  work_.decoder->logits(rows, 0, logits);
-  for (const Group& group : groups) {
-    if (group.request->mixer) apply_mixer(group, neighbors, logits);
-  }
-  stream.select({rows, logits, work_.shape.vocabulary, neighbors, candidates, wanted});
+  select(groups, {rows, nullptr, work_.shape.vocabulary, neighbors, candidates, wanted});
   stream.advance(beams, candidates, wanted, live_.reserve(stream, beams.count));
   retire();
+}
+
+void Batch::select(const std::vector<Group>& groups, SelectOp op) {
+  const float* states = work_.decoder->final_states();
+  int unscreened = op.rows.count;  // they come first
+  for (const auto& [request, first, count] : groups) {
+    if (!request->screen || !states) continue;
+    unscreened -= count;
+    SelectOp own = op;
+    own.rows = op.rows.slice(first, count);
+    own.neighbors = op.neighbors.from_row(first);
+    own.candidates += size_t(first) * op.candidate_stride;
+    work_.stream.select_screened(own, *request->screen,
+                                 states + size_t(first) * work_.shape.key_width);
+  }
+  if (!unscreened) return;
+  op.rows.count = unscreened;
+  op.logits = work_.logits(unscreened);
+  work_.decoder->logits(op.rows, 0, op.logits);
+  for (const Group& group : groups) {
+    if (group.request->mixer) apply_mixer(group, op.neighbors, op.logits);
+  }
+  work_.stream.select(op);
 }
 
 void Batch::apply_mixer(const Group& group, const Neighbors& neighbors, float* logits) {
@@ -101,14 +122,21 @@ void Batch::apply_mixer(const Group& group, const Neighbors& neighbors, float* l
 
 void Batch::retire() {
   const auto live = download(work_.stream, live_.get(), searches_.size());
+  std::vector<std::vector<char>> blocks;
+  std::vector<Transfer> downloads;
   for (size_t i = 0; i < searches_.size(); ++i) {
     Search& search = searches_[i];
-    Job& job = *search.job;
-    search.live = job.cancelled() || job.error ? 0 : live[i];
+    search.live = search.job->cancelled() || search.job->error ? 0 : live[i];
     if (search.live) continue;
-    const auto block =
-        download(work_.stream, static_cast<const char*>(search.beam.get()), search.beam_bytes);
-    job.outputs = read_outputs(*reinterpret_cast<const Beam*>(block.data()));
+    blocks.emplace_back(search.beam_bytes);
+    downloads.push_back({blocks.back().data(), search.beam.get(), search.beam_bytes});
+  }
+  work_.stream.download_all(downloads);
+  auto block = blocks.begin();
+  for (Search& search : searches_) {
+    if (search.live) continue;
+    Job& job = *search.job;
+    job.outputs = read_outputs(*reinterpret_cast<const Beam*>(block++->data()));
     job.decoder_rows = search.target_entries.size();
     work_.source_entries.give_back(search.source_entries);
     work_.target_entries.give_back(search.target_entries);

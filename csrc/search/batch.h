@@ -36,6 +36,7 @@ class Batch {
     int first, count;
   };
 
+  void select(const std::vector<Group>& groups, SelectOp op);
   void apply_mixer(const Group& group, const Neighbors& neighbors, float* logits);
   void retire();
 

@@ -10,7 +10,7 @@ std::vector<char> make_beam_block(const Request& request, std::span<const int32_
   const size_t width = rules.beam, steps = rules.max_length + 1;
   Beam header{};
   header.rules = rules;
-  header.rule = request.rule;
+  if (!request.mixer) header.rule = request.rule;  // a mixer leaves nothing to mix
   header.source_length = source_entries.size();
   header.prefix_length = request.prefix.size();
   header.banned_count = request.banned.size();

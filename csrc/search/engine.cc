@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "cpu/screen.h"
 #include "retrieval/memory.h"
 #include "search/batch.h"
 #include "search/forced.h"
@@ -39,6 +40,12 @@ void check(const Request& request, const ModelShape& shape) {
           "a beam of 1 to 256 that its groups divide");
   require(rules.prune_margin <= 0 || (rules.groups == 1 && !rules.sampling),
           "no pruning with groups or sampling");
+  if (request.screen) {
+    require(request.screen->width() == shape.key_width &&
+                request.screen->vocabulary() == shape.vocabulary && !rules.sampling &&
+                !request.mixer,
+            "a screen only for this model's output layer, with no sampling or mixer");
+  }
   require(request.memory ? within(request.rule.k - 1, kMaxNeighbors) : request.rule.k == 0,
           "k from 1 to 1024 with a store, and none without");
   if (request.memory && request.memory->width()) {
@@ -64,7 +71,7 @@ struct Lane {
 Engine::Engine(const Device& device, const Model& model)
     : device_(device),
       model_(model),
-      limits_(device.limits()),
+      limits_(model.limits(device.limits())),
       team_(device.lanes()),
       busy_lanes_(device.lanes()) {
   for (int lane = 0; lane < device.lanes(); ++lane)
@@ -82,6 +89,10 @@ Engine::~Engine() {
 }
 
 void Engine::submit(const Jobs& jobs) {
+  for (const std::thread& thread : threads_) {  // it would wait for itself
+    require(thread.get_id() != std::this_thread::get_id(),
+            "no request from inside one of this engine's callbacks");
+  }
   const ModelShape shape = model_.shape();
   for (const auto& job : jobs) check(job->request, shape);
   {
@@ -95,7 +106,7 @@ void Engine::submit(const Jobs& jobs) {
 // Takes jobs of one kind from the head of the queue, as many as fit this lane and are its share.
 Jobs Engine::take(const Batch& batch) {
   // Waiting for room for several sentences gives the encoder enough rows to run well.
-  if (!queued_ || batch.expected_rows() > limits_.decoder_rows * 7 / 8) return {};
+  if (!queued_ || batch.expected_rows() > limits_.decoder_rows * limits_.refill_share) return {};
   const std::lock_guard lock(mutex_);
   const int idle_lanes = device_.lanes() - busy_lanes_;
   if (!batch.empty() && idle_lanes) return {};

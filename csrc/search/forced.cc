@@ -20,7 +20,7 @@ void record(Job& job, int position, const float* logits, int vocabulary, MixingS
   const cpu::Distribution row(logits, vocabulary, request.rules.temperature, request.rule,
                               trace.distances.data() + first, trace.tokens.data() + first, state);
   trace.model_log_probs.push_back(row.model_log_prob(token));
-  trace.log_probs.push_back(row.log_prob(token));
+  if (!request.mixer) trace.log_probs.push_back(row.log_prob(token));
   if (!k) return;
   trace.knn_weight.push_back(row.mix.weight);
   trace.knn_probs.push_back(row.knn_prob(token));
@@ -29,6 +29,23 @@ void record(Job& job, int position, const float* logits, int vocabulary, MixingS
     trace.neighbor_weights.push_back(i < row.found ? row.votes[i] : 0);
     trace.neighbor_log_probs.push_back(i < row.found ? row.neighbor_log_probs[i] : -kInfinity);
   }
+}
+
+// Appends one position's score under the user's own rule, which overwrites `logits`.
+void record_mixed(Job& job, int position, float* logits, int vocabulary) {
+  const Request& request = job.request;
+  Trace& trace = job.trace;
+  const Neighbors all{trace.distances.data(), trace.tokens.data(), trace.entries.data(),
+                      request.rule.k};
+  try {
+    (*request.mixer)(1, all.from_row(position), logits);
+  } catch (...) {  // only this job fails
+    job.error = std::current_exception();
+  }
+  MixingState unused;
+  const cpu::Distribution row(logits, vocabulary, request.rules.temperature, {}, nullptr, nullptr,
+                              unused);
+  trace.log_probs.push_back(row.model_log_prob(request.target[position]));
 }
 
 }  // namespace
@@ -92,7 +109,7 @@ void ForcedPass::run(const Jobs& jobs) {
 
   for (const auto& source : owned) work_.source_entries.give_back(source);
   work_.target_entries.give_back(target_entries);
-  for (const auto& job : jobs) job->finish();
+  for (const auto& job : jobs) job->finish(job->error);
 }
 
 void ForcedPass::retrieve(Job& job, const float* keys) {
@@ -118,8 +135,10 @@ void ForcedPass::score(const Jobs& jobs, Rows rows) {
         work_.decoder->logits(rows.slice(row, count), row, device);
         work_.stream.download(logits.data(), device, count * vocabulary * sizeof(float));
       }
-      if (job->request.wants_scores)
-        record(*job, position, &logits[row % kLogitRows * vocabulary], vocabulary, state);
+      if (!job->request.wants_scores || job->error) continue;
+      float* own = &logits[row % kLogitRows * vocabulary];
+      record(*job, position, own, vocabulary, state);
+      if (job->request.mixer) record_mixed(*job, position, own, vocabulary);
     }
   }
 }

@@ -14,6 +14,7 @@
 namespace knnmt {
 
 class Memory;
+class Screen;
 
 // A user's own mixing rule, on host memory. It turns `logits` [rows, vocabulary] into others.
 using Mixer = std::function<void(int rows, const Neighbors& neighbors, float* logits)>;
@@ -24,6 +25,7 @@ struct Request {
   // The caller keeps these alive until the job is done.
   const Memory* memory = nullptr;
   const Mixer* mixer = nullptr;
+  const Screen* screen = nullptr;
   MixingRule rule;
 
   std::vector<int32_t> prefix, banned;

@@ -8,15 +8,13 @@ the store has nothing to offer.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from importlib.resources import files
 from typing import NamedTuple
 
-import numpy as np
 from numpy.typing import ArrayLike
 
-from knnmt.engine import Engine, Force, Search
+from knnmt.engine import Engine, Force
 from knnmt.memory import Memory, Shard
-from knnmt.options import Options
+from knnmt.probes import probe_keys, probe_pairs
 from knnmt.rule import Rule
 from knnmt.store.fitting import Examples, fit
 
@@ -41,10 +39,9 @@ class HeldOut(NamedTuple):
 def calibrate(
     engine: Engine, shards: Sequence[Shard], removed: ArrayLike, held_out: Sequence[HeldOut]
 ) -> Rule:
-    text = files("knnmt.store").joinpath("general_text.txt").read_text("utf-8").splitlines()
-    sources = engine.model.tokenizer.encode_sources(text)
-    sources = [source[: engine.model.max_source_length] for source in sources]
-    rule = cautious_rule(_typical_distance(engine, sources[:_SCALE_SENTENCES]))
+    # From the model alone, so that a store of any size, even of none, gets the same.
+    variance = float(probe_keys(engine, _SCALE_SENTENCES).var(axis=0).sum())
+    rule = cautious_rule(max(variance * _SCALE_SHARE, 1e-12))
     if sum(len(each.target) for each in held_out) < _FEWEST_TOKENS:
         return rule
     memory = Memory(shards, rule, removed)
@@ -55,7 +52,7 @@ def calibrate(
 
     matched = [each._replace(exclude=()) for each in held_out[::_HELD_OUT_PER_EXACT_MATCH]]
     near = examples([*held_out, *matched])
-    far = examples(_translated(engine, sources))
+    far = examples([HeldOut(*pair, exclude=()) for pair in probe_pairs(engine)])
     enough = len(near.features) >= _FEWEST_TOKENS and len(far.features)
     return fit(rule, near, far) if enough else rule
 
@@ -68,17 +65,3 @@ def cautious_rule(scale: float) -> Rule:
     rule.output[0, [0, -1]] = -1, 14
     rule.output[1, -1] = -1.5
     return rule
-
-
-def _translated(engine: Engine, sources: Sequence[Sequence[int]]) -> list[HeldOut]:
-    searches = (Search(each, Options(beam=1, max_length=2 * len(each))) for each in sources)
-    found = engine.run(searches)
-    return [HeldOut(each, best.tokens, ()) for each, (best,) in zip(sources, found, strict=True)]
-
-
-def _typical_distance(engine: Engine, sources: Sequence[Sequence[int]]) -> float:
-    """From the model alone, so that a store of any size, even of none, gets the same."""
-    pairs = _translated(engine, sources)
-    traces = engine.run(Force(each.source, each.target, keys=True) for each in pairs)
-    keys = np.concatenate([trace.keys for trace in traces])
-    return max(float(keys.var(axis=0).sum()) * _SCALE_SHARE, 1e-12)

@@ -66,6 +66,33 @@ RowScale quantize(const float* input, int count, uint8_t* output) {
   return {range / 255, zero};
 }
 
+float quantize_signed(const float* input, int count, int8_t* output) {
+  Floats sizes[4] = {};
+  for_each_vector(count, [&](int i, int n, int j) {
+    const Floats x = load(input + i, n);
+    sizes[j] = max(max(x, -x), sizes[j]);
+  });
+  const float size = largest(max(max(sizes[0], sizes[1]), max(sizes[2], sizes[3]))) + 1e-30f;
+  for_each_vector(count, [&](int i, int n, int) {
+    const Ints offset = truncate(fma(load(input + i, n), splat(127 / size), splat(128.5f)));
+    store(reinterpret_cast<uint8_t*>(output + i), offset ^ 128, n);
+  });
+  return size / 127;
+}
+
+// Appends term(i) for each set bit i. Writing `Batch` at a time, spares included, avoids a
+// mispredicted branch for each.
+template <int Batch, class T, class Term>
+KNNMT_INLINE T* append_bits(uint64_t bits, T* next, const Term& term) {
+  T* const end = next + __builtin_popcountll(bits);
+  for (; bits; next += Batch) {
+    KNNMT_UNROLL for (int j = 0; j < Batch; ++j, bits &= bits - 1) {
+      next[j] = term(__builtin_ctzll(bits | 1ull << 63));
+    }
+  }
+  return end;
+}
+
 int list_terms(const uint8_t* input, int count, uint32_t* terms) {
   uint32_t* next = terms;
   int i = 0;
@@ -74,15 +101,7 @@ int list_terms(const uint8_t* input, int count, uint32_t* terms) {
     KNNMT_UNROLL for (int j = 0; j < 64; j += 4 * kLanes) {
       bits |= nonzero_bytes(load_as<Ints>(input + i + j)) << j;
     }
-    // Writing eight at a time, spares included, avoids a mispredicted branch for each term.
-    uint32_t* const end = next + __builtin_popcountll(bits);
-    for (; bits; next += 8) {
-      KNNMT_UNROLL for (int j = 0; j < 8; ++j, bits &= bits - 1) {
-        const uint32_t place = i + __builtin_ctzll(bits | 1ull << 63);
-        next[j] = place << 8 | input[place];
-      }
-    }
-    next = end;
+    next = append_bits<8>(bits, next, [&](uint32_t j) { return (i + j) << 8 | input[i + j]; });
   }
   for (; i < count; ++i) {
     if (input[i]) *next++ = uint32_t(i) << 8 | input[i];
@@ -122,6 +141,42 @@ float sum_exp(const float* values, int count, const float* maxima, float top, fl
     });
   }
   return sum((sums[0] + sums[1]) + (sums[2] + sums[3]));
+}
+
+int list_above(const float* values, int count, const float* maxima, float bar, int32_t* found) {
+  int32_t* next = found;
+  for (int first = 0; first < count; first += kBlock) {
+    if (!(*maxima++ >= bar)) continue;
+    uint64_t bits = 0;
+    KNNMT_UNROLL for (int i = 0; i < kBlock; i += kLanes) {
+      if (first + i >= count) break;
+      bits |= lanes_above(load(values + first + i, count - first - i, kLowest), splat(bar)) << i;
+    }
+    next = append_bits<4>(bits, next, [&](int i) { return first + i; });
+  }
+  return next - found;
+}
+
+void dot_rows(const float* query, const int8_t* table, int width, const int32_t* rows, int count,
+              float* output) {
+  for (int first = 0; first < count; first += 4) {
+    const int8_t *now[4], *ahead[4];
+    for (int j = 0; j < 4; ++j) {
+      now[j] = table + size_t(rows[min(first + j, count - 1)]) * width;
+      ahead[j] = table + size_t(rows[min(first + j + 8, count - 1)]) * width;
+    }
+    Floats dots[4][2] = {};
+    for_each_vector(width, [&](int i, int n, int part) {
+      const Floats q = load(query + i, n);
+      __builtin_prefetch(ahead[part] + i);
+      KNNMT_UNROLL for (int j = 0; j < 4; ++j) {
+        dots[j][part % 2] = fma(q, load(now[j] + i, n), dots[j][part % 2]);
+      }
+    });
+    const Floats4 four = sum4(dots[0][0] + dots[0][1], dots[1][0] + dots[1][1],
+                              dots[2][0] + dots[2][1], dots[3][0] + dots[3][1]);
+    for (int j = 0; j < min(4, count - first); ++j) output[first + j] = four[j];
+  }
 }
 
 void rescale(const float* values, int count, float scale, float shift, float* output) {

@@ -10,6 +10,7 @@ extern constinit const Kernels KNNMT_TABLE = {
     .lanes = kLanes,
     .normalize = normalize,
     .quantize = quantize,
+    .quantize_signed = quantize_signed,
     .list_terms = list_terms,
     .multiply_float = multiply<FloatTile>,
     .multiply_int8 = multiply<Int8Tile>,
@@ -20,7 +21,9 @@ extern constinit const Kernels KNNMT_TABLE = {
     .attend_halves = attend<uint16_t>,
     .block_maxima = block_maxima,
     .sum_exp = sum_exp,
+    .list_above = list_above,
     .rescale = rescale,
+    .dot_rows = dot_rows,
     .distance_float = distance_float,
     .distance_int8 = distance_int8,
 };

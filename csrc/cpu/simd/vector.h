@@ -53,6 +53,7 @@ KNNMT_INLINE int min(int a, int b) { return a < b ? a : b; }
 //   multiply_pairs(u, s)  unsigned bytes times signed bytes, adjacent products added
 //   add_pairs(x)          adjacent shorts added
 //   nonzero_bytes(x)      a bit for each byte
+//   lanes_above(x, bar)   a bit for each lane that reaches the bar
 //   sum4(a, b, c, d)      each vector's sum
 #if defined(KNNMT_AVX512VNNI_KERNELS)
 
@@ -77,6 +78,9 @@ KNNMT_INLINE Ints add_quads(Ints sums, Ints u, Ints s) {
 }
 KNNMT_INLINE uint64_t nonzero_bytes(Ints x) {
   return _mm512_test_epi8_mask(__m512i(x), __m512i(x));
+}
+KNNMT_INLINE uint64_t lanes_above(Floats x, Floats bar) {
+  return _mm512_cmp_ps_mask(x, bar, _CMP_GE_OQ);
 }
 KNNMT_INLINE Floats4 sum4(Floats a, Floats b, Floats c, Floats d) {
   const auto fold = [](Floats x) {
@@ -112,6 +116,9 @@ KNNMT_INLINE Ints add_pairs(Shorts x) {
 }
 KNNMT_INLINE uint64_t nonzero_bytes(Ints x) {
   return ~uint32_t(_mm256_movemask_epi8(_mm256_cmpeq_epi8(__m256i(x), _mm256_setzero_si256())));
+}
+KNNMT_INLINE uint64_t lanes_above(Floats x, Floats bar) {
+  return _mm256_movemask_ps(_mm256_cmp_ps(x, bar, _CMP_GE_OQ));
 }
 KNNMT_INLINE Floats4 sum4(Floats a, Floats b, Floats c, Floats d) {
   const __m256 x = _mm256_hadd_ps(_mm256_hadd_ps(a, b), _mm256_hadd_ps(c, d));
@@ -160,6 +167,10 @@ KNNMT_INLINE uint64_t nonzero_bytes(Ints x) {
   uint64_t bits = 0;
   for (int i = 0; i < 4 * kLanes; ++i) bits |= uint64_t((x[i / 4] >> i % 4 * 8 & 0xff) != 0) << i;
   return bits;
+}
+KNNMT_INLINE uint64_t lanes_above(Floats x, Floats bar) {
+  const Ints bits = (x >= bar) & Ints{1, 2, 4, 8};
+  return bits[0] | bits[1] | bits[2] | bits[3];
 }
 KNNMT_INLINE Floats4 sum4(Floats a, Floats b, Floats c, Floats d) {
   const auto pairs = [](Floats x, Floats y) {
