@@ -10,7 +10,7 @@ from bench.systems import Setting, System, Translate
 from bench.workspace import Workspace, length_cap, log, publishing, sorted_batches
 
 
-def prepare(workspace: Workspace, system: System) -> None:
+def prepare(workspace: Workspace) -> None:
     path = workspace.path("ctranslate2")
     if not path.exists():
         log("ctranslate2: converting the model")

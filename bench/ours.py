@@ -12,8 +12,8 @@ from bench.workspace import Workspace, log
 from knnmt import Datastore, Translator
 
 
-def prepare(workspace: Workspace, system: System) -> None:
-    if system.store is True and not workspace.our_store.exists():
+def prepare(workspace: Workspace) -> None:
+    if not workspace.our_store.exists():
         log("knnmt: building the store")
         build(workspace, workspace.our_store)
 

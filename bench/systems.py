@@ -15,7 +15,7 @@ from typing import Any
 from bench.workspace import Workspace
 
 Translate = Callable[[list[str]], list[str]]
-# Each module has load(workspace, system, setting) -> Translate and prepare(workspace, system).
+# Each module has load(workspace, system, setting) -> Translate and prepare(workspace).
 MODULES = {"knnmt": "bench.ours", "ctranslate2": "bench.ct2", "transformers": "bench.vanilla"}
 AVX2_ONLY = {
     "KNNMT_ISA": "avx2",
@@ -102,7 +102,8 @@ def peak_mb(pid: int) -> float:
 
 def prepare(workspace: Workspace, system: System) -> None:
     """Makes whatever the system needs and the cache lacks: a store, a converted model."""
-    isolated(f"{MODULES[system.engine]}:prepare", workspace, system)
+    if system.store is True or system.engine == "ctranslate2":
+        isolated(f"{MODULES[system.engine]}:prepare", workspace)
 
 
 def measure(workspace: Workspace, system: System, setting: Setting, lines: list[str]) -> Timing:

@@ -206,6 +206,6 @@ def load(workspace: Workspace, system: System, setting: Setting) -> Translate:
     return lambda lines: vanilla.translate(lines, system.beam, setting.batch, map_batches)
 
 
-def prepare(workspace: Workspace, system: System) -> None:
-    if system.store and not workspace.path("vanilla-tuning.json").exists():
+def prepare(workspace: Workspace) -> None:
+    if not workspace.path("vanilla-tuning.json").exists():
         Vanilla(workspace, cores()).open_store()
