@@ -25,6 +25,9 @@ def add(
             "--import", help="Add the pairs beside the store's own, instead of as corrections."
         ),
     ] = False,
+    model: Annotated[
+        str | None, typer.Option(help="The store's model, if its folder has moved.")
+    ] = None,
     split: shared.Split = "train",
     device: shared.Device = "auto",
     precision: shared.Precision = "auto",
@@ -34,7 +37,7 @@ def add(
     from knnmt.store import Datastore
 
     with Datastore(store, device=device, precision=precision, threads=threads) as opened:
-        pairs = shared.read_input(files, opened.load_model(), split)
+        pairs = shared.read_input(files, opened.load_model(model), split)
         with progress_bar() as progress:
             report = opened.add(pairs, correction=not as_import, progress=progress, maintain=False)
         notes = [f"Added {shared.count(report.added, 'pair')}"]
@@ -73,6 +76,8 @@ def remove(
     if not (files or source or sources or origin):
         raise InputError("Say what to remove: files of pairs, --source, --sources or --origin.")
     with Datastore(store, threads=threads) as opened:
+        if origin and not opened.remove(origin=origin, dry_run=True):
+            raise InputError(f'No pair has the origin "{origin}". `knnmt info` lists the origins.')
         report = ReadReport()
         items: Iterable[str | Pair] = chain(
             source or (),
@@ -87,8 +92,6 @@ def remove(
             print("\t".join(map(shared.printable, fields)))
         verb = "Would remove" if dry_run else "Removed"
         shared.tell(f"{verb} {shared.count(len(removed), 'pair')}.")
-        if origin and not any(pair.origin == origin for pair in removed):
-            raise InputError(f'No pair has the origin "{origin}". `knnmt info` lists the origins.')
         if not dry_run:
             opened.maintain(wait=False)
 

@@ -38,7 +38,7 @@ from knnmt.store.integrity import drop_old_stamps, stamp, stamp_part
 from knnmt.store.manifest import KEY_DTYPES, Manifest
 from knnmt.store.matching import settle
 from knnmt.store.rows import PairLike, Row, insert, new_rows, select
-from knnmt.store.segments import SegmentWriter, as_segment, entry_type, map_segment
+from knnmt.store.segments import SegmentWriter, as_segment, entry_type, map_segment, unresident
 from knnmt.store.shards import require_factory, seal_shard, train_index
 
 # Called with a stage, and with the pairs done and their total where the stage has them.
@@ -79,6 +79,13 @@ def _is_site(folder: Path) -> bool:
     return folder.is_dir() and all(path.name.startswith(ours) for path in folder.iterdir())
 
 
+def clear_site(site: Path) -> None:
+    """Drops the work of an earlier attempt."""
+    (site / _CHECKPOINT).unlink(missing_ok=True)
+    for part in site.glob("*-*/"):
+        shutil.rmtree(part)
+
+
 @contextmanager
 def building_site(store: Path, *, replacing: bool = False) -> Iterator[Path]:
     """The locked `building` folder. After a failure it stays only if it holds work to resume."""
@@ -115,7 +122,6 @@ class Build:
     site: Path
     manifest: Manifest
     engine: Engine
-    threads: int | None = None
     progress: Progress = no_progress
 
     def store_rows(self, rows: Iterable[Row]) -> str:
@@ -151,7 +157,7 @@ class Build:
         checkpoint = self.site / _CHECKPOINT
         state = json.loads(checkpoint.read_text()) if checkpoint.exists() else {}
         if state.get("digest") != digest or not self._holds(state["segment"], state["entries"]):
-            checkpoint.unlink(missing_ok=True)
+            clear_site(self.site)
             segment = self.make("segment")
             state = {"digest": digest, "segment": segment.name, "pair": -1, "entries": 0}
         segment = self.site / state["segment"]
@@ -196,7 +202,7 @@ class Build:
         """Indexes the segment unless given an index, calibrates unless given a rule, publishes."""
         manifest = self.manifest
         self.progress("Indexing", 0, None)
-        index = index or train_index(segment, manifest, self.threads)
+        index = index or train_index(segment, manifest.index_factory, self.engine.threads)
         if index and manifest.key_dtype == "none":
             for name in ("keys.npy", "scales.npy"):
                 (segment / name).unlink(missing_ok=True)
@@ -209,7 +215,8 @@ class Build:
             if rule is None:
                 self.progress("Calibrating", 0, None)
                 searched = [Shard([as_segment(columns)], index)] if shards else []
-                rule = self._calibrate(database, searched)
+                with unresident(columns):
+                    rule = self._calibrate(database, searched)
             manifest.rule = rule.to_json()
             write_manifest(database, manifest)
         publish(self.site, manifest)

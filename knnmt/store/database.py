@@ -51,7 +51,8 @@ def reporting(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise StoreError(f'Cannot use the store "{folder}": {error.strerror or error}.') from error
+        cause = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+        raise StoreError(f'Cannot use the store "{folder}": {cause or error}.') from error
     except (DamageError, sqlite3.Error) as error:
         if not is_damage(error):
             raise StoreError(f'Cannot use the store "{folder}": {error}.') from error

@@ -66,9 +66,7 @@ class Datastore:
         self.model_name, self.key = identity.model, identity.key
         self.source, self.target = identity.source, identity.target
         self.raw_text = identity.text_version is None
-        self.is_cached = False  # an edit would be lost with the cache, so none is taken
-        self._settings: dict[str, Any] = {"device": device, "precision": precision}
-        self._threads = threads
+        self._settings: dict[str, Any] = {"device": device, "precision": precision, "key": self.key}
         self._upkeep = Upkeep(self.path, identity, self._get_encoder, threads)
         self._background = Background(self._upkeep)
         self._model: Model | None = None
@@ -109,7 +107,7 @@ class Datastore:
             engine_for(model, source, target, key=key, **settings) as engine,
         ):
             manifest = new_manifest(engine.model, engine.key, key_dtype, index, raw_text=raw_text)
-            build_from_pairs(Build(site, manifest, engine, threads, progress or no_progress), pairs)
+            build_from_pairs(Build(site, manifest, engine, progress or no_progress), pairs)
         store = cls(folder, **settings)
         store._model = engine.model
         return store
@@ -138,11 +136,11 @@ class Datastore:
             repair.rebuild(folder, changes, settings, progress or no_progress)
         return cls(folder, **settings)
 
-    def load_model(self) -> Model:
-        """The model that the store was built with."""
+    def load_model(self, moved_to: StorePath | None = None) -> Model:
+        """The model that the store was built with, from where it was then or has moved to."""
         if self._model is None:
-            identity = self._opened.identity
-            model = load_model(identity.model, self.source, self.target, identity.revision)
+            revision = None if moved_to else self._opened.identity.revision
+            model = load_model(moved_to or self.model_name, self.source, self.target, revision)
             self.check(model)
             self._model = model
         return self._model
@@ -157,11 +155,12 @@ class Datastore:
         if engine.key != self.key:
             raise StoreError(f'"{self.path}" has keys of type {self.key}, not {engine.key}.')
         self._encoder = Encoder(engine, self._opened)
+        self._upkeep.threads = self._upkeep.threads or engine.threads
 
     def _get_encoder(self) -> Encoder:
         with self._encoder_lock:
             if self._encoder is None or self._encoder.engine.closed:
-                settings = {**self._settings, "threads": self._threads, "key": self.key}
+                settings = {**self._settings, "threads": self._upkeep.threads}
                 engine = self._closer.enter_context(engine_for(self.load_model(), **settings))
                 self._encoder = Encoder(engine, self._opened)
             return self._encoder
@@ -204,7 +203,6 @@ class Datastore:
         A correction replaces the other translations of its source in its context, unless it is
         dated before them. With `maintain=False`, any re-indexing waits for `maintain()`.
         """
-        self._require_editable()
         with reporting(self.path):
             report, is_large = edits.add(
                 self.path,
@@ -212,7 +210,7 @@ class Datastore:
                 self._get_encoder,
                 pairs,
                 correction=correction,
-                threads=self._threads,
+                threads=self._upkeep.threads,
                 progress=progress or no_progress,
             )
         if maintain:
@@ -232,17 +230,12 @@ class Datastore:
         A pair without a context matches in every context. Removing a correction brings back the
         translation that it replaced.
         """
-        self._require_editable()
         items = [items] if isinstance(items, str | Pair) else items
         with reporting(self.path):
             removed = edits.remove(self.path, self._opened, items, origin, dry_run=dry_run)
         if maintain and not dry_run:
             self._background.request()
         return removed
-
-    def _require_editable(self) -> None:
-        if self.is_cached:
-            raise StoreError("A cached memory cannot be edited. Edit its file, or build a store.")
 
     def maintain(self, *, wait: bool = True) -> None:
         """Does any re-indexing and recalibration that is due.
@@ -261,9 +254,9 @@ class Datastore:
         with reporting(self.path):
             needs_encoding = housekeeping.compact(self._upkeep)
         if needs_encoding:
-            self.rebuild(self.path, model=self._get_encoder().engine, threads=self._threads)
+            self.rebuild(self.path, model=self._get_encoder().engine)
             self.compact()
-        self.maintain()
+        self.maintain(wait=False)
 
     def thin(self, keep: Selection) -> None:
         """Keeps only the entries that `keep` marks. All pairs stay, so `rebuild` undoes it."""

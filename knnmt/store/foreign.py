@@ -26,13 +26,18 @@ _CODES_ONLY = np.dtype([("values", "<i4"), ("pairs", "<i4"), ("positions", "<i4"
 
 @contextmanager
 def _importing(
-    path: str | os.PathLike[str], model: Model, key: str, key_dtype: str, index: str | None
+    path: str | os.PathLike[str],
+    model: Model,
+    key: str,
+    key_dtype: str,
+    index: str | None = None,
+    threads: int | None = None,
 ) -> Iterator[Build]:
     folder = Path(path).resolve()
     with reporting(folder), building_site(folder) as site:
         manifest = new_manifest(model, key, key_dtype, index, raw_text=True)
         manifest.imported = True
-        with engine_for(model, device="cpu", threads=1, key=key) as engine:
+        with engine_for(model, device="cpu", threads=threads, key=key) as engine:
             build = Build(site, manifest, engine)
             build.store_rows(())
             yield build
@@ -68,7 +73,7 @@ def from_entries(
     progress: Progress = no_progress,
 ) -> Datastore:
     """Streams keys and values into a store and indexes them."""
-    with _importing(path, model, key, key_dtype, index) as build:
+    with _importing(path, model, key, key_dtype, index, threads) as build:
         dtype = entry_type(build.manifest)
 
         def entries() -> Iterator[NDArray[Any]]:
@@ -81,7 +86,7 @@ def from_entries(
 
         segment = build.make("segment")
         write_segment(segment, dtype, entries())
-        build.threads, build.progress = threads, progress
+        build.progress = progress
         build.finish(segment, rule=rule)
     return Datastore(path)
 
@@ -97,7 +102,7 @@ def from_index(
 ) -> Datastore:
     """Makes a store of short codes whose keys are gone."""
     _require_width(faiss_index.d, model)
-    with _importing(path, model, key, "none", None) as build:
+    with _importing(path, model, key, "none") as build:
         entries = np.full(len(values), NO_PAIR, _CODES_ONLY)
         entries["values"] = _checked_values(values, model)
         segment = build.make("segment")

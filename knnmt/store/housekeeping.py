@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 from knnmt.errors import StoreError
-from knnmt.store.build import building_site, publish
+from knnmt.store.build import building_site, clear_site, publish
 from knnmt.store.commit import collect, exclusive, writing
 from knnmt.store.database import DamageError, connect, scalar, snapshot
 from knnmt.store.edits import delete_rows
@@ -42,8 +42,7 @@ def backup(folder: Path, destination: Path) -> None:
         raise StoreError(f'A backup cannot lie inside the store "{folder}". Choose another place.')
     # Only the holder of the upkeep lock retires parts, so the snapshot's parts stay.
     with lock(folder / PARTS, shared=True), building_site(destination) as site:
-        for leftover in site.glob("*-*/"):
-            shutil.rmtree(leftover)
+        clear_site(site)
         (site / DATABASE).unlink(missing_ok=True)
         with snapshot(folder) as (database, manifest), connect(site, "rwc") as copy:
             check_database(database, manifest)

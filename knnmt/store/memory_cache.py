@@ -11,15 +11,16 @@ import shutil
 import time
 import weakref
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Any, NoReturn
 
 from xxhash import xxh3_128_hexdigest
 
 from knnmt.cache import cache_folder
 from knnmt.corpus import ReadReport, read_pairs, reading
 from knnmt.engine import Engine
-from knnmt.errors import InputError
+from knnmt.errors import InputError, StoreError
 from knnmt.store.build import Progress
 from knnmt.store.database import DamagedStoreError, reporting
 from knnmt.store.datastore import Datastore
@@ -28,6 +29,23 @@ from knnmt.store.files import DATABASE, file_checksum, lock
 from knnmt.store.manifest import FORMAT_VERSION
 
 _UNUSED_LIFETIME = 30 * 24 * 3600  # seconds
+
+
+class _CachedStore(Datastore):
+    """Stays in the cache while it is open, and takes no edit, which the cache would lose."""
+
+    def __init__(self, path: Path, in_use: ExitStack) -> None:
+        super().__init__(path)
+        self._release = weakref.finalize(self, in_use.pop_all().close)
+
+    def _refuse(self, *arguments: Any, **settings: Any) -> NoReturn:
+        raise StoreError("A cached memory cannot be edited. Edit its file, or build a store.")
+
+    add = remove = thin = save_rule = _refuse
+
+    def close(self) -> None:
+        super().close()
+        self._release()
 
 
 def _hash(*values: object) -> str:
@@ -66,28 +84,28 @@ def cached_store(
             in_use.enter_context(lock(home, shared=True))
             os.utime(home)
         with lock(home / "builder"):
-            store = _open(home / "store")
-            if store is None:
+            if not _is_sound(home / "store"):
                 pairs = read_pairs(files, *languages, report)
-                store = Datastore.build(home / "store", pairs, model=engine, progress=progress)
+                Datastore.build(home / "store", pairs, model=engine, progress=progress)
                 if _content(paths) != checksums:
-                    shutil.rmtree(store.path)
+                    shutil.rmtree(home / "store")
                     raise InputError("The memory changed while it was being read. Try again.")
+            store = _CachedStore(home / "store", in_use)
         store.use_engine(engine)
-        store.is_cached = True
-        weakref.finalize(store, in_use.pop_all().close)
         _drop_superseded(root, use)
     return store
 
 
-def _open(folder: Path) -> Datastore | None:
-    """None if the store has to be built. A damaged one is cleared away."""
+def _is_sound(folder: Path) -> bool:
+    """A damaged store is cleared away."""
     if not (folder / DATABASE).exists():
-        return None
-    with suppress(DamagedStoreError):
-        return Datastore(folder)
-    shutil.rmtree(folder)
-    return None
+        return False
+    try:
+        Datastore(folder)
+    except DamagedStoreError:
+        shutil.rmtree(folder)
+        return False
+    return True
 
 
 def _drop_superseded(root: Path, use: str) -> None:

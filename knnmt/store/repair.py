@@ -126,7 +126,7 @@ def rebuild(folder: Path, changes: Changes, settings: dict[str, Any], progress: 
                     and old.identity.fingerprint == engine.model.fingerprint
                 ):
                     rule = Rule.from_json(old.rule)
-            build = Build(site, new, engine, settings.get("threads"), progress)
+            build = Build(site, new, engine, progress)
             digest = build.store_rows(_surviving_rows(folder, old))
             if old is None or new.pair_rows < old.pair_rows:
                 _keep_remains(folder, new.pair_rows, old)

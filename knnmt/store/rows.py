@@ -73,12 +73,15 @@ def as_pair(item: Any) -> Pair:
 def new_rows(pairs: Iterable[PairLike], counts: Counter[str]) -> Iterator[Row]:
     """Numbers the pairs from 0, leaving out and counting those with a blank side."""
     number = 0
-    for pair in map(as_pair, pairs):
-        if pair.source.strip() and pair.target.strip():
-            yield Row.of(number, pair)
-            number += 1
-        else:
-            counts["blank"] += 1
+    try:
+        for pair in map(as_pair, pairs):
+            if pair.source.strip() and pair.target.strip():
+                yield Row.of(number, pair)
+                number += 1
+            else:
+                counts["blank"] += 1
+    except (OSError, sqlite3.Error) as error:  # the caller's, so no sign of a damaged store
+        raise InputError(f"Cannot read the pairs: {error}.") from error
 
 
 def insert(database: sqlite3.Connection, rows: Iterable[Row]) -> int:

@@ -5,9 +5,11 @@ Entries in transit are NumPy records (`entry_type`).
 
 from __future__ import annotations
 
+import mmap
 import sqlite3
+import threading
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +28,8 @@ Columns = Mapping[str, NDArray[Any]]
 
 NO_PAIR = -1
 _BLOCK_ENTRIES = 8192
+_RESIDENT_BYTES = 1 << 29
+_RELEASE_SECONDS = 0.02
 
 
 def entry_type(manifest: Manifest) -> np.dtype[Any]:
@@ -103,6 +107,30 @@ def write_segment(folder: Path, dtype: np.dtype[Any], blocks: Iterable[Entries])
 def map_segment(folder: Path, files: Iterable[str] | None = None) -> Columns:
     paths = folder.iterdir() if files is None else (folder / name for name in files)
     return {path.stem: np.load(path, mmap_mode="r") for path in paths}
+
+
+@contextmanager
+def unresident(columns: Columns) -> Iterator[None]:
+    """Keeps large mapped keys from piling up in the process while they are read all over.
+
+    The pages stay in the system's cache, so touching one again is cheap.
+    """
+    keys = columns.get("keys")
+    if keys is None or keys.nbytes < _RESIDENT_BYTES:
+        yield
+        return
+    mapping: Any = keys.base
+    finished = threading.Event()
+
+    def release() -> None:
+        while not finished.wait(_RELEASE_SECONDS):
+            mapping.madvise(mmap.MADV_DONTNEED)
+
+    threading.Thread(target=release, name="knnmt-release", daemon=True).start()
+    try:
+        yield
+    finally:
+        finished.set()
 
 
 def read_blocks(folder: Path, dtype: np.dtype[Any]) -> Iterator[Entries]:

@@ -9,7 +9,14 @@ from knnmt.errors import InputError
 from knnmt.store.files import NewParts, seal
 from knnmt.store.index import FLAT_LIMIT, Index
 from knnmt.store.manifest import Manifest, Part, ShardRecord
-from knnmt.store.segments import Entries, as_segment, entry_type, map_segment, write_segment
+from knnmt.store.segments import (
+    Entries,
+    as_segment,
+    entry_type,
+    map_segment,
+    unresident,
+    write_segment,
+)
 
 
 def require_factory(factory: str | None, width: int) -> None:
@@ -26,12 +33,13 @@ def require_factory(factory: str | None, width: int) -> None:
             ) from error
 
 
-def train_index(segment: Path, manifest: Manifest, threads: int | None) -> Index | None:
+def train_index(segment: Path, factory: str | None, threads: int | None) -> Index | None:
     """None for a segment that is small enough to scan."""
     columns = map_segment(segment)
     if len(columns["values"]) <= FLAT_LIMIT:
         return None
-    return Index.build([as_segment(columns)], manifest.index_factory, threads)
+    with unresident(columns):
+        return Index.build([as_segment(columns)], factory, threads)
 
 
 def indexed_shard(segments: Sequence[Part], index: Index, folder: Path) -> ShardRecord:
@@ -57,4 +65,8 @@ def write_shard(
 ) -> list[ShardRecord]:
     segment = parts.make("segment")
     write_segment(segment, entry_type(manifest), blocks)
-    return seal_shard(segment, train_index(segment, manifest, threads), parts.make)
+    try:
+        index = train_index(segment, manifest.index_factory, threads)
+    except InputError:  # as yet too few entries for the expert's index, or too few are left
+        index = train_index(segment, None, threads)
+    return seal_shard(segment, index, parts.make)
