@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import re
 import unicodedata
-from bisect import bisect_left
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from knnmt.errors import InputError
@@ -17,49 +15,64 @@ from knnmt.text.accelerators import (
     put_accelerator,
     take_accelerator,
 )
-from knnmt.text.codes import BREAK, CLOSE, OPEN, SENTINEL, SYMBOL, Code, scan
-from knnmt.text.masking import Masked, expand, mask, mask_like, unmask
-from knnmt.text.placement import Align, locate_by_length
-from knnmt.text.sentences import Span, split_sentences, split_to_fit
+from knnmt.text.codes import hide_codes, hide_lacking
+from knnmt.text.line import Line
+from knnmt.text.masking import Masked
+from knnmt.text.pairs import mask_like, match_sentences, quote_alike
+from knnmt.text.placement import Alignment, Placer
+from knnmt.text.restoring import unmask
+from knnmt.text.sentences import Span, halve
 
 if TYPE_CHECKING:
     from knnmt.models.model import Model
 
 MAX_LINE_LENGTH = 100_000  # characters
-_LONGEST_SENTENCE = 400  # UTF-8 bytes
-_LETTER = re.compile(r"[^\W\d_]")
-_EDGE = SYMBOL + BREAK + OPEN + CLOSE
+_LONGEST_SENTENCE = 400  # UTF-8 bytes; models lose words well before their own limit
+_TOKENS_PER_BYTE = 2  # at most: the byte itself, and a mark for the start of a word
+_UNSPACED_LANGUAGES = ("zh", "ja", "yue")
 
 
 def normalize(text: str) -> str:
-    """`text` as exact matching compares it: no byte-order mark, Unix line ends, composed accents."""
+    """`text` as exact matching sees it: no byte-order mark, Unix line ends, composed accents."""
     return unicodedata.normalize("NFC", text.removeprefix("\ufeff").replace("\r\n", "\n"))
 
 
 @dataclass(slots=True)
 class Prepared:
-    _masked: list[Masked]
-    _glue: list[str]
-    _accelerator: Accelerator | None
+    """A line taken apart. Translate its `sentences`, then `restore` it."""
+
+    model: Model
+    masked: list[Masked]
+    glue: list[str]  # what stands before, between and after the sentences
+    accelerator: Accelerator | None
 
     @property
     def sentences(self) -> list[str]:
-        return [sentence.text for sentence in self._masked]
+        return [sentence.text for sentence in self.masked]
 
-    def restore(self, translations: Sequence[str], align: Align | None = None) -> str:
-        parts = [self._glue[0]]
-        for source, text, glue in zip(self._masked, translations, self._glue[1:], strict=True):
-            text = " ".join(text.split()) or source.text
-            parts += *unmask(source, text, partial(locate_by_length, source.text, text)), glue
-        if self._accelerator:
-            texts = parts[1::2]
-            put_accelerator(texts, self._accelerator)
-            parts[1::2] = texts
+    def restore(
+        self, translations: Sequence[str], align: Callable[[int], Alignment] | None = None
+    ) -> str:
+        """The translated line. `align(i)` is called only if sentence i has lost something."""
+        parts = [self.glue[0]]  # kept as it was, translated, kept, ...
+        for index, (source, text) in enumerate(zip(self.masked, translations, strict=True)):
+            text = " ".join(text.split())
+            aligner = partial(align, index) if align and text else None
+            text = text or source.text  # better untranslated than missing
+            placer = Placer(source.text, text, self.model.tokenizer, aligner)
+            parts += *unmask(source, text, placer.locate), self.glue[index + 1]
+        if self.accelerator:
+            marker = self.accelerator.marker
+            # A store of raw text may have brought its own.
+            if "".join(parts[1::2]).count(marker) <= "".join(self.sentences).count(marker):
+                parts[1::2] = put_accelerator(parts[1::2], self.accelerator)
         return "".join(parts)
 
 
 class TextHandler:
-    version = "1"
+    """Text handling for one model. Threads may share it."""
+
+    version = "2"  # a store's keys depend on what `prepare_pair` gives: raise this when it changes
 
     def __init__(self, model: Model) -> None:
         self._model = model
@@ -67,64 +80,106 @@ class TextHandler:
         self._lacking: set[str] = set()
 
     def prepare(self, line: str) -> Prepared:
-        return self._prepare(line, self._model.source, self._find_lacking(line))
+        line = _checked(line)
+        text, codes = hide_codes(line)
+        plain, accelerator = take_accelerator(text, self._is_word)
+        whole = Line(*hide_lacking(plain, codes, self._lacks(plain)), self._model.source)
+        masked: list[Masked] = []
+        glue, done = [], 0
+        for sentence in whole.sentences():
+            for (start, end), part in self._fitted(whole, sentence):
+                between = whole.verbatim(done, start)
+                glue.append(self._join(masked[-1].text, between) if masked else between)
+                masked.append(part)
+                done = end
+        if not masked:
+            return Prepared(self._model, [], [line], None)
+        glue.append(whole.verbatim(done, len(whole.skeleton)))
+        return Prepared(self._model, masked, glue, accelerator)
 
     def prepare_pair(self, source: str, target: str) -> list[tuple[str, str]]:
-        sources = self.prepare(source)
-        if sources._accelerator:
-            target = drop_accelerator(target, sources._accelerator.marker)
-        targets = self._prepare(target, self._model.target, self._find_lacking(source))
-        if len(sources._masked) != len(targets._masked):
-            return [(normalize(source), normalize(target))]
-        return [
-            (s.text, mask_like(t, s)) for s, t in zip(sources._masked, targets._masked, strict=True)
-        ]
+        """The sentence pairs that a store encodes. Characters that only `target` has stay in."""
+        source, source_codes = hide_codes(_checked(source))
+        target, target_codes = hide_codes(quote_alike(_checked(target), source_codes))
+        source, accelerator = take_accelerator(source, self._is_word)
+        target = drop_accelerator(target, source, accelerator, self._is_word)
+        lacking = self._lacks(source)
+        sources = Line(*hide_lacking(source, source_codes, lacking), self._model.source)
+        targets = Line(*hide_lacking(target, target_codes, lacking), self._model.target)
+        matched = match_sentences(list(sources.sentences()), list(targets.sentences()))
+        return [pair for spans in matched for pair in self._fitted_pairs(sources, targets, *spans)]
 
-    def _find_lacking(self, line: str) -> Set[str]:
-        if len(line) > MAX_LINE_LENGTH:
-            raise InputError(
-                f"A line has {len(line):,} characters; the limit is {MAX_LINE_LENGTH:,}. "
-                "Give each paragraph a line of its own."
-            )
-        characters = set(unicodedata.normalize("NFC", line))
-        if new := characters - self._seen:
+    def _fitted(self, line: Line, span: Span) -> Iterator[tuple[Span, Masked]]:
+        """A sentence, in parts if it is too long for the model."""
+        if span[1] - span[0] <= _LONGEST_SENTENCE:
+            masked = line.masked(span)
+            fits = _size(masked.text) <= _LONGEST_SENTENCE and self._fits(masked.text)
+            if fits or span[1] - span[0] == 1:
+                yield span, masked
+                return
+        for half in filter(None, map(line.trim, halve(line.skeleton, span))):
+            yield from self._fitted(line, half)
+
+    def _fitted_pairs(
+        self, sources: Line, targets: Line, source_span: Span, target_span: Span
+    ) -> Iterator[tuple[str, str]]:
+        """Halves can only be matched roughly, so a pair stays whole if the model can take it."""
+        longer = max(source_span[1] - source_span[0], target_span[1] - target_span[0])
+        if longer <= 4 * _LONGEST_SENTENCE:
+            source = sources.masked(source_span)
+            target = mask_like(targets.masked(target_span), source)
+            if longer == 1 or (self._fits(source.text) and self._fits_target(target)):
+                yield source.text, target
+                return
+        source_halves = map(sources.trim, halve(sources.skeleton, source_span))
+        target_halves = map(targets.trim, halve(targets.skeleton, target_span))
+        for source_half, target_half in zip(source_halves, target_halves, strict=True):
+            if source_half and target_half:
+                yield from self._fitted_pairs(sources, targets, source_half, target_half)
+
+    def _fits(self, source: str) -> bool:
+        room = self._model.max_source_length - self._frame
+        return _TOKENS_PER_BYTE * _size(source) <= room or self._count_tokens(source) <= room
+
+    def _fits_target(self, target: str) -> bool:
+        limit = self._model.max_target_length
+        if _TOKENS_PER_BYTE * _size(target) + len(self._model.tokens.forced) < limit:
+            return True
+        return len(self._model.tokenizer.encode_targets([target])[0]) <= limit
+
+    def _join(self, sentence: str, between: str) -> str:
+        """Chinese and Japanese put no space between sentences, and other languages need one."""
+        if self._model.target.startswith(_UNSPACED_LANGUAGES):
+            return "" if between == " " else between
+        return between or ("" if sentence[-1].isascii() else " ")
+
+    def _lacks(self, text: str) -> Set[str]:
+        if not self._seen.issuperset(text):
+            new = set(text) - self._seen
             self._lacking |= {c for c in new if not c.isspace() and self._model.tokenizer.lacks(c)}
-            self._seen |= new
-        return characters & self._lacking
+            self._seen |= new  # second, so that another thread never takes one for present
+        return self._lacking.intersection(text)
+
+    @cached_property
+    def _frame(self) -> int:
+        """The tokens around every source: a task prefix, a language, eos."""
+        return len(self._model.tokenizer.encode_sources([""])[0])
 
     def _count_tokens(self, text: str) -> int:
-        return len(self._model.tokenizer.encode_sources([text])[0])
+        return len(self._model.tokenizer.encode_sources([text])[0]) - self._frame
 
     def _is_word(self, word: str) -> bool:
-        return self._count_tokens(word) <= self._count_tokens("") + 1
+        return self._count_tokens(word) == 1
 
-    def _prepare(self, line: str, language: str, lacking: Set[str]) -> Prepared:
-        line, accelerator = take_accelerator(line.removeprefix("\ufeff"), self._is_word)
-        skeleton, codes = scan(line, lacking)
-        places = [match.start() for match in SENTINEL.finditer(skeleton)]
 
-        def masked(span: Span) -> Masked:
-            return mask(skeleton[span[0] : span[1]], codes, bisect_left(places, span[0]))
+def _checked(line: str) -> str:
+    if len(line) > MAX_LINE_LENGTH:
+        raise InputError(
+            f"The line that begins {line[:40]!r} has {len(line):,} characters, and the limit is "
+            f"{MAX_LINE_LENGTH:,}. Give each paragraph a line of its own."
+        )
+    return line.removeprefix("\ufeff")
 
-        def fits(span: Span) -> bool:
-            if len(skeleton[span[0] : span[1]].encode(errors="replace")) > _LONGEST_SENTENCE:
-                return False
-            return self._count_tokens(masked(span).text) <= self._model.max_source_length
 
-        def verbatim(start: int, end: int) -> str:
-            own: list[Code] = codes[bisect_left(places, start) : bisect_left(places, end)]
-            return expand(skeleton[start:end], own)
-
-        sentences, glue, done = [], [], 0
-        for sentence in split_sentences(skeleton, language):
-            for start, end in split_to_fit(skeleton, sentence, fits):
-                if not _LETTER.search(skeleton, start, end):
-                    continue
-                while skeleton[start].isspace() or skeleton[start] in _EDGE:
-                    start += 1
-                while skeleton[end - 1].isspace() or skeleton[end - 1] in _EDGE:
-                    end -= 1
-                glue.append(verbatim(done, start))
-                sentences.append(masked((start, end)))
-                done = end
-        return Prepared(sentences, [*glue, verbatim(done, len(skeleton))], accelerator)
+def _size(text: str) -> int:
+    return len(text.encode())

@@ -1,4 +1,4 @@
-"""Takes a menu accelerator (_Save, &File, Sa~ve) out of its word, and puts it into a translation."""
+"""Takes a menu accelerator (_Save, &File, Sa~ve) out of its word and puts it in a translation."""
 
 from __future__ import annotations
 
@@ -6,70 +6,81 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-MARKERS = "_&~"
-_MARKED_WORD = re.compile(r"(?<![\w&~/.=])([^\W\d_]*+)([_&~])([^\W\d_]++)(?![\w&~/=(]|\.\w)")
-_APPENDED = re.compile(r"\s?\(([_&~])([A-Za-z\d])\)")  # as Chinese and Japanese menus have it
+from knnmt.text.codes import find_codes
+
+_MARKER = re.compile("[_&~]")
+_MARKED_WORD = re.compile(r"(?<![\w&~/.=])([^\W\d_]*+)([_&~])([^\W\d_]++\d*+)(?![\w&~/=(]|\.\w)")
+_APPENDED = re.compile(r" ?\(([_&~])([A-Za-z\d])\)")  # as Chinese and Japanese menus have it
+_EMPHASIS_END = re.compile(r"\S_(?!\w)")
 _LONGEST_LABEL = 200  # characters
+
+# Whether the source language has this as a common word.
+IsWord = Callable[[str], bool]
 
 
 class Accelerator(NamedTuple):
     marker: str
-    key: str
-    word: str  # without the marker
-    offset: int  # of the key in the word
+    before: str  # the two parts of its word
+    after: str
 
 
-def take_accelerator(text: str, is_word: Callable[[str], bool]) -> tuple[str, Accelerator | None]:
-    """`text` without its accelerator, if it has one. `is_word` knows the language's common words."""
-    if len(text) > _LONGEST_LABEL:
+def take_accelerator(text: str, is_word: IsWord) -> tuple[str, Accelerator | None]:
+    """`text` without its accelerator, if it has one."""
+    if len(text) > _LONGEST_LABEL or not _MARKER.search(text):
         return text, None
     if appended := _APPENDED.search(text):
-        marker, key = appended.groups()
-        return text[: appended.start()] + text[appended.end() :], Accelerator(marker, key, "", 0)
+        return _without(text, *appended.span()), Accelerator(appended[1], "", appended[2])
     marked = [match for match in _MARKED_WORD.finditer(text) if _is_accelerator(match, is_word)]
     if len(marked) != 1:
         return text, None
-    before, marker, after = marked[0].groups()
-    at = marked[0].start(2)
-    return text[:at] + text[at + 1 :], Accelerator(marker, after[0], before + after, len(before))
+    (match,) = marked
+    return _without(text, *match.span(2)), Accelerator(match[2], match[1], match[3])
 
 
-def _is_accelerator(match: re.Match[str], is_word: Callable[[str], bool]) -> bool:
+def drop_accelerator(
+    target: str, source: str, accelerator: Accelerator | None, is_word: IsWord
+) -> str:
+    """A stored translation without its accelerator. `source` has lost its own already."""
+    if accelerator is None or _APPENDED.search(target):
+        plain, own = take_accelerator(target, is_word)
+        return target if own and own.before + own.marker + own.after in source else plain
+    for match in re.finditer(rf"\b[^\W_]*+({accelerator.marker})\w++|([&~])\w++", target):
+        if match[0] not in source and accelerator.marker in match[0]:
+            return _without(target, *match.span(match.lastindex or 0))
+    return target
+
+
+def put_accelerator(texts: list[str], accelerator: Accelerator) -> list[str]:
+    """Marks a letter in one of `texts`: the same key where possible, at best a word's first."""
+    marker, before, after = accelerator
+    key = after[0]
+    same_word = rf"\b{before}(?={after}\b)"
+    for place in (same_word, rf"(?i)\b(?={key})", rf"(?i)(?={key})", "(?=[A-Za-zÀ-ÖØ-öø-ԯ])"):
+        for index, text in enumerate(texts):
+            for found in re.finditer(place, text):
+                marked = text[: found.end()] + marker + text[found.end() :]
+                if not any(find_codes(marked)):  # "&Save;" would be an entity
+                    return [*texts[:index], marked, *texts[index + 1 :]]
+    *others, last = texts
+    end = len(last.rstrip(".:?!…。：？！"))
+    return [*others, f"{last[:end]}({marker}{key.upper()}){last[end:]}"]
+
+
+def _is_accelerator(match: re.Match[str], is_word: IsWord) -> bool:
     before, marker, after = match.groups()
-    if marker == "_" and match.string.count("_") > 1:  # identifiers, or Markdown's _emphasis_
-        return False
+    if marker == "_" and match.string.count("_") > 1:  # beside identifiers, or Markdown's _stress_
+        return not before and after.istitle() and not _EMPHASIS_END.search(match.string)
     if not before or marker == "~":
         return True
-    if not after.islower():  # R&D, MAX_SIZE, Drag&Drop
+    if not after.islower() or not after.isalpha():  # R&D, MAX_SIZE, Drag&Drop, utf_x8
         return False
+    two_words = min(len(before), len(after)) >= 3 and is_word(before) and is_word(after)
+    if before.istitle():
+        return not two_words or is_word(before + after)
     if marker == "&":
-        return before[0].isupper() or len(before) < 4 or is_word(before + after)
-    if min(len(before), len(after)) >= 3 and is_word(before) and is_word(after):  # user_name
-        return False
-    return before[0].isupper() or is_word(before + after)
+        return not two_words  # drag&drop
+    return before.islower() and not two_words and is_word(before + after)  # not user_name, time_t
 
 
-def drop_accelerator(text: str, marker: str) -> str:
-    """A translation without the accelerator that its source is known to have."""
-    if appended := _APPENDED.search(text):
-        return text[: appended.start()] + text[appended.end() :]
-    return re.sub(rf"{marker}(?=[^\W_])", "", text, count=1)
-
-
-def put_accelerator(texts: list[str], accelerator: Accelerator) -> bool:
-    """Marks a letter in one of `texts`, the same key where possible. False if none has a letter."""
-    marker, key, word, offset = accelerator
-    if word and any(re.search(rf"{marker}{key}", text, re.IGNORECASE) for text in texts):
-        return True  # a store of raw text has brought its own
-    same_word = rf"\b{word[:offset]}(?={word[offset:]}\b)" if word else "(?!)"
-    for place in (same_word, rf"(?i)\b(?={key})", rf"(?i)(?={key})", r"(?=[A-Za-zÀ-ÖØ-öø-ԯ])"):
-        for index, text in enumerate(texts):
-            if found := re.search(place, text):
-                texts[index] = text[: found.end()] + marker + text[found.end() :]
-                return True
-    for index in reversed(range(len(texts))):
-        if last := re.search(r"\w(?=\W*+$)", texts[index]):
-            text = texts[index]
-            texts[index] = f"{text[: last.end()]}({marker}{key.upper()}){text[last.end() :]}"
-            return True
-    return False
+def _without(text: str, start: int, end: int) -> str:
+    return text[:start] + text[end:]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from knnmt.text.codes import BREAK, CLOSE, OPEN, SYMBOL, VALUE, WORD
 
@@ -12,14 +12,17 @@ Span = tuple[int, int]
 LINE_BREAKS = "\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"
 _CLOSERS = rf"""["'”“’»«)\]」』）{CLOSE}]*+"""
 _BOUNDARY = re.compile(
-    rf"""(?<![.!?…])(?P<stop>[.!?…]++)(?P<closers>{_CLOSERS})(?=[\s{SYMBOL}])
+    rf"""(?<![.!?…])(?P<stop>[.!?…]++)(?P<closers>{_CLOSERS})(?:(?=[\s{SYMBOL}])|(?<=\w[.!?])(?=[{OPEN}{VALUE}]))
        | (?P<wide>[。！？｡।؟۔]++[”’»)\]」』）{CLOSE}]*+)
        | {BREAK}
        | (?P<space>\s{{2,}}+|[\t{LINE_BREAKS}])""",
     re.VERBOSE,
 )
-_NEXT = re.compile(rf"""[\s{SYMBOL}]{{1,40}}+["'“„‘«»¿¡(\[{OPEN}]{{0,8}}+(.)""")
-_LAST_WORD = re.compile(r"[\w.]*+")  # matched on reversed text
+_HINT = re.compile(rf"[.!?…。！？｡।؟۔{BREAK}].|[^\S ]|  ", re.DOTALL)  # far cheaper
+_NEXT = re.compile(
+    rf"""(?:[\s{SYMBOL}]++["'“„‘«»¿¡(\[{OPEN}]*+|[{OPEN}{VALUE}]++\s*+(?=[A-Z]))(.)"""
+)
+_NOT_IN_WORD = re.compile(r"[^\w.]")
 _WRAP = re.compile(r" ?(?:\r\n|\n|\r) *")
 # English, German, French, Romanian and Spanish; single letters and dotted forms go by rule.
 _ABBREVIATION = re.compile(
@@ -49,7 +52,7 @@ _CLAUSE_ENDS = tuple(map(re.compile, (r"[;:]\s|[；：]|\s[–—-]\s", r",\s|[�
 def split_sentences(skeleton: str, language: str) -> Iterator[Span]:
     """Spans that cover `skeleton`. A BREAK, or white space that lays text out, begins the next."""
     start = 0
-    for match in _BOUNDARY.finditer(skeleton):
+    for match in _BOUNDARY.finditer(skeleton) if _HINT.search(skeleton) else ():
         if match["stop"] and not _ends_sentence(match, language):
             continue
         if match["space"] and _is_inside_sentence(match):
@@ -70,7 +73,7 @@ def _ends_sentence(match: re.Match[str], language: str) -> bool:
         return False
     if match["stop"] != "." or match["closers"]:
         return not first.islower()
-    word = _LAST_WORD.match(text[max(0, at - 30) : at][::-1])[0][::-1]  # type: ignore[index]
+    word = _NOT_IN_WORD.split(text[max(0, at - 30) : at])[-1]
     if word.isdigit():
         return not first.islower() and (len(word) > 2 or language not in _ORDINALS_WITH_A_DOT)
     initials = all(len(part) <= 2 and part.isalpha() for part in word.split("."))
@@ -91,19 +94,13 @@ def _is_inside_sentence(match: re.Match[str]) -> bool:
     return before not in ".!?:" and " " in "".join(line).strip()  # not a list of single words
 
 
-def split_to_fit(skeleton: str, span: Span, fits: Callable[[Span], bool]) -> Iterator[Span]:
-    """Halves a sentence, at the strongest pause near its middle, until each part fits."""
+def halve(skeleton: str, span: Span) -> tuple[Span, Span]:
+    """Cuts a sentence in two, at the strongest pause near its middle."""
     start, end = span
-    if end - start < 2 or fits(span):
-        yield span
-        return
     middle, margin = (start + end) // 2, max(1, (end - start) // 5)
-    cut = middle
     for pause in _CLAUSE_ENDS:
-        if cuts := [
-            match.end() for match in pause.finditer(skeleton, start + margin, end - margin)
-        ]:
+        cuts = [match.end() for match in pause.finditer(skeleton, start + margin, end - margin)]
+        if cuts:
             cut = min(cuts, key=lambda at: abs(at - middle))
-            break
-    yield from split_to_fit(skeleton, (start, cut), fits)
-    yield from split_to_fit(skeleton, (cut, end), fits)
+            return (start, cut), (cut, end)
+    return (start, middle), (middle, end)
