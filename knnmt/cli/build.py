@@ -49,6 +49,10 @@ def build(
         raise InputError("Give the model to build for, such as --model google-t5/t5-small.")
     with reporting(store):
         require_vacant(store)  # before a model is downloaded
+    if shared.is_data_bin(files):
+        from knnmt.models.fairseq import with_data
+
+        model = with_data(model, files[0])
     loaded = load_model(model, source, target)
 
     def pairs() -> "Iterator[Pair]":

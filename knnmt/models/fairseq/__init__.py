@@ -54,6 +54,17 @@ def load_fairseq(name: str, source: str | None, target: str | None) -> Model:
     return replace(model, source=source, target=target)
 
 
+def with_data(name: str, data: Path) -> str:
+    """The name of a model that takes its dictionaries from `data`, unless it has its own."""
+    if not is_fairseq(name):
+        return name
+    paths, overrides = parse_name(name)
+    folder = paths[0] if paths[0].is_dir() else paths[0].parent
+    if any(folder.glob("dict*.txt")) or not any(data.glob("dict*.txt")):
+        return name
+    return format_name(paths, {"data": str(data.resolve())} | overrides)
+
+
 def parse_name(name: str) -> tuple[list[Path], Settings]:
     location, query = _split_name(name)
     overrides: Settings = {}

@@ -13,7 +13,7 @@ from knnmt.errors import ModelError
 from knnmt.models.fairseq.settings import Settings
 from knnmt.models.fairseq.task import Task, find_file
 from knnmt.text.bpe import Bpe
-from knnmt.text.dictionary import EOS, SPECIAL_SYMBOLS, UNK, Dictionary, post_process
+from knnmt.text.dictionary import EOS, SPECIAL_SYMBOLS, UNK, post_process
 from knnmt.text.moses import Moses
 
 # Starts a text that is the model's own symbols already. Binarised data needs it for the few
@@ -116,21 +116,21 @@ class FairseqTokenizer:
         return [*ids, EOS]
 
     def decode(self, ids: Sequence[int]) -> str:
-        hidden = self.task.hidden
-        return self.target.decode(self.task.target_dictionary.string(ids, None, False, hidden))
+        symbols = self.task.target_dictionary.string(ids, extra_symbols_to_ignore=self.task.hidden)
+        return self.target.decode(symbols)
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
-        # Detokenising decides the spaces, so each piece is looked for in the finished text.
-        text, position, pieces = self.decode(ids), 0, []
+        # Detokenising decides the spaces, so each piece is looked for in the finished text. The
+        # parts of an escape such as "&apos@@ ;" are not there: the next piece takes their text.
+        dictionary, text = self.task.target_dictionary, self.decode(ids)
+        pieces, position, slack = [], 0, 1
         for index in ids:
-            bare = self._bare(
-                self.task.target_dictionary.string([index], None, False, self.task.hidden)
-            )
-            found = text.find(bare, position, position + len(bare) + 1) if bare else -1
-            end = position if found < 0 else found + len(bare)
+            bare = self._bare(dictionary.string([index], extra_symbols_to_ignore=self.task.hidden))
+            found = text.find(bare, position, position + slack + len(bare)) if bare else -1
+            end, slack = (position, slack + len(bare) + 1) if found < 0 else (found + len(bare), 1)
             pieces.append(text[position:end])
             position = end
-        return pieces
+        return [*pieces[:-1], pieces[-1] + text[position:]] if pieces else []
 
     def lacks(self, text: str) -> set[str]:
         """Letters need only be read: they are translated, whatever script the target has."""
@@ -158,7 +158,7 @@ class FairseqTokenizer:
 
     def _spell(self, symbol: str) -> list[int]:
         """A symbol that the dictionary lacks, as characters with ids past its end."""
-        dictionary: Dictionary = self.task.target_dictionary
+        dictionary = self.task.target_dictionary
         if isinstance(self.target.subwords, SentencePieces):
             characters = symbol
         elif self._separator and symbol.endswith(self._separator):
