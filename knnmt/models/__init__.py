@@ -32,11 +32,20 @@ def load_model(
     """Loads a hub model, a transformers folder, or a fairseq folder or checkpoint.
 
     A language may be None where the model leaves no choice. `revision` is a hub branch, tag or
-    commit.
+    commit. "torch:NAME" runs a transformers model in PyTorch instead of the native engine.
     """
     name = os.fspath(name_or_folder)
     if not name:
         raise ModelError("The model's name is empty. Give a folder or a hub name.")
+    if name.startswith("torch:"):
+        try:
+            from knnmt.torch_adapter import load_transformers
+
+            return load_transformers(name.removeprefix("torch:"), source, target, revision)
+        except ImportError as error:
+            raise ModelError(
+                f"\"{name}\" needs {error.name or 'torch'}. Run: pip install 'knnmt[torch]'"
+            ) from error
     # A hub name has none of these, and so saves the import.
     if ".pt" in name or "?" in name or Path(name).expanduser().is_dir():
         from knnmt.models.fairseq import is_fairseq, load_fairseq
@@ -51,7 +60,8 @@ def load_model(
     if not isinstance(family, str) or family not in _FAMILIES:
         raise ModelError(
             f'"{name}" has the architecture {family!r}, which knnmt does not run natively. '
-            f"Choose one of {', '.join(_FAMILIES)}, or a fairseq Transformer."
+            f"Choose one of {', '.join(_FAMILIES)} or a fairseq Transformer, "
+            f'or run it in PyTorch as "torch:{name}".'
         )
     try:
         return import_module(f"knnmt.models.{_FAMILIES[family]}").load(repository, source, target)

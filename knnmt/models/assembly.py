@@ -59,11 +59,11 @@ def assemble(
         fingerprint=fingerprint([spec], tokenizer.vocabulary, task),
         max_source_length=max_length,
         max_target_length=max_length,
-        defaults=_search_defaults(repository.generation),
+        defaults=search_defaults(repository.generation),
     )
 
 
-def _search_defaults(generation: Mapping[str, Any]) -> dict[str, object]:
+def search_defaults(generation: Mapping[str, Any]) -> dict[str, object]:
     names = {
         "num_beams": "beam",
         "length_penalty": "length_penalty",
