@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from functools import cache, lru_cache
 from typing import NamedTuple
 
+_LONGEST_LABEL = 80
+
 
 class _Tag(NamedTuple):
     language: str
@@ -104,6 +106,8 @@ def language_tag(label: str, readers: Iterable[str] = ()) -> str | None:
     from babel import Locale, localedata
 
     label = label.strip()
+    if len(label) > _LONGEST_LABEL:
+        return None
     if bracketed := re.fullmatch(r"(.+?)\s*[(\[](.+)[)\]]", label):
         inner = language_tag(bracketed[2], readers)
         outer = language_tag(bracketed[1], readers)

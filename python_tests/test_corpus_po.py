@@ -6,6 +6,8 @@ import shutil
 import subprocess
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from knnmt.corpus import ReadReport, fill_document, read_pairs
 from knnmt.errors import InputError
@@ -143,3 +145,33 @@ def test_translations_are_made_to_pass_msgfmt(tmp_path):
     text = header() + '#, c-format\nmsgid "\\n%.1f percent of %s\\n"\nmsgstr ""\n'
     path = fill(tmp_path, text, lambda *_: ['%.1f % der "%s"\\ (in %).'])
     assert compiled(path).gettext("\n%.1f percent of %s\n") == '\n%.1f %% der "%s"\\ (in %%).\n'
+
+
+entries = st.tuples(
+    st.sampled_from(
+        ["", "\n", "# note\n", "#: a.c:1\n#, no-wrap\n", "#, fuzzy\n", '#| msgid "x"\n']
+    ),
+    st.sampled_from(["", 'msgctxt "c"\n']),
+    st.sampled_from(["", "done"]),
+    st.booleans(),
+)
+
+
+@settings(max_examples=40, derandomize=True, deadline=None, database=None)
+@given(
+    st.sampled_from([header(), header("", charset="CHARSET"), ""]),
+    st.lists(entries, min_size=1, max_size=4).filter(lambda all: not all[0][2]),
+    st.text('a ä"\\\t\u2028-', min_size=70, max_size=160),
+)
+def test_any_layout_is_filled_as_msgfmt_reads_it(tmp_path_factory, head, entries, words):
+    text, translation = head, f"<{words}>"
+    for number, (comment, context, done, plural) in enumerate(entries):
+        text += f'{comment}{context}msgid "m{number}"\n'
+        forms = f'msgid_plural "p"\nmsgstr[0] "{done}"\nmsgstr[1] "{done}"\n'
+        text += forms if plural else f'msgstr ""\n"{done}"\n'
+    path = fill(tmp_path_factory.getbasetemp(), text, lambda texts, _: [translation] * len(texts))
+    catalog = compiled(path)
+    for number, (_, context, done, _) in enumerate(entries):
+        found = catalog.pgettext("c", f"m{number}") if context else catalog.gettext(f"m{number}")
+        assert found == (done or translation)
+    assert {pair.target for pair in read_pairs(path, "en", "de")} <= {"done"}

@@ -1,14 +1,19 @@
-"""Real files from translation tools, against the Translate Toolkit's reading of them."""
+"""Real files from translation tools, read as the Translate Toolkit reads them, and filled."""
 
+import os
 import re
+import shutil
+import subprocess
 from collections import Counter
 
 import pytest
 from lxml import etree
 from translate.storage import pypo, tmx, xliff, xliff2
 
-from knnmt.corpus import read_pairs, write_pairs
+from knnmt import Translator
+from knnmt.corpus import fill_document, read_pairs, write_pairs
 from knnmt.errors import InputError
+from knnmt.models import load_model
 
 TMX = [
     "compliance-kit-2a-utf16.en-fr.tmx",
@@ -90,3 +95,49 @@ def test_the_truncated_sample_is_named_with_its_line(shared_data):
     path = shared_data / "tm-files" / "dgt-utf16-truncated.de-nl.tmx"
     with pytest.raises(InputError, match=r"de-nl\.tmx, line 1000: not well-formed"):
         list(read_pairs(path, "de", "nl"))
+
+
+def fill(path, name):
+    """Greedy search and no screen to fit keep this quick; neither changes how codes are kept."""
+    model = load_model("google-t5/t5-small", *languages(name))
+    with Translator(model, precision="float32") as translator:
+        report = fill_document(
+            path,
+            path,
+            *languages(name),
+            lambda texts, contexts: translator.translate(texts, contexts=contexts, beam=1),
+        )
+    assert report.filled
+
+
+@pytest.mark.skipif(not shutil.which("msgfmt"), reason="gettext's msgfmt is not installed")
+@pytest.mark.parametrize("name", PO)
+def test_an_emptied_catalogue_is_filled_and_passes_msgfmt(shared_data, tmp_path, name):
+    path = tmp_path / name
+    empty = ["msgfilter", "--keep-header", "-i", shared_data / "tm-files" / name, "-o", path]
+    subprocess.run([*empty, "sed", "d"], check=True)
+    fill(path, name)
+    check = ["msgfmt", "-c", "--use-fuzzy", "--statistics", "-o", tmp_path / "out.mo", path]
+    run = subprocess.run(check, capture_output=True, text=True, env=os.environ | {"LC_ALL": "C"})
+    assert (run.returncode, run.stderr) == (0, "0 translated messages, 376 fuzzy translations.\n")
+    assert not list(read_pairs(path, *languages(name)))
+
+
+def codes(element):
+    return Counter((code.tag, *code.attrib.items()) for code in element.iterdescendants())
+
+
+@pytest.mark.parametrize("name", [name for name in XLIFF if "validators" not in name])
+def test_emptied_xliff_is_filled_with_the_inline_codes_of_its_sources(shared_data, tmp_path, name):
+    path, tree = tmp_path / name, etree.parse(shared_data / "tm-files" / name)
+    for target in list(tree.iter("{*}target")):
+        if len(target):  # those with codes
+            target.getparent().remove(target)
+    tree.write(path)
+    fill(path, name)
+    filled = etree.parse(path)
+    for source in filled.xpath("//*[local-name()='source'][*][not(../@translate)]"):
+        unit = source.getparent()
+        original, target = next(unit.iter("{*}seg-source"), source), unit.find("{*}target")
+        assert codes(target) == codes(original)
+        assert bool("".join(target.itertext()).strip()) == bool("".join(source.itertext()).strip())

@@ -96,6 +96,7 @@ def test_inline_codes_look_the_same_in_every_format(tmp_path):
         "b.tmx": ("<hi>{}</hi>", '<it pos="begin">[</it>'),
         "c.xlf": ('<g id="pt5">{}</g>', '<x id="ph1"/>'),
         "d.xlf": ('<bx id="4" rid="r"/>{}<ex id="5" rid="r"/>', '<ph id="1">%s</ph>'),
+        "angular.xlf": ('<x id="START_LINK_1"/>{}<x id="CLOSE_LINK"/>', '<x id="PH"/>'),
         "e.xliff": ('<pc id="b">{}</pc>', '<ph id="a"/>'),
         "f.xliff": ('<sc id="b"/>{}<ec startRef="b"/>', '<mrk id="m" translate="no">Acme</mrk>'),
     }
@@ -106,7 +107,7 @@ def test_inline_codes_look_the_same_in_every_format(tmp_path):
             "tmx": tmx(tu(en=en, de=de)),
             "xlf": xliff1(unit1(en, f"<target>{de}</target>")),
             "xliff": xliff2(unit2(en, f"<target>{de}</target>")),
-        }[name[2:]]
+        }[name.split(".")[1]]
         assert read(tmp_path, name, text)[0] == [expected], name
     write_pairs(tmp_path / "out.tmx", [Pair(*expected)], "en", "de")
     codes = etree.parse(tmp_path / "out.tmx").find(".//seg")

@@ -40,7 +40,7 @@ def malformed(path: FilePath, line: int | None, problem: str) -> InputError:
 
 def wrong_languages(path: FilePath, source: str, target: str, found: Iterable[str]) -> InputError:
     has = ", ".join(sorted({tag or "none stated" for tag in found}))
-    problem = f"has nothing from {source} to {target}. Its languages: {has}."
+    problem = f"has nothing from {source} to {target}. Its languages: {has}. Check --from and --to."
     return InputError(f"{display_name(path)} {problem}")
 
 

@@ -94,9 +94,8 @@ class Document:
         stated = re.search(r"charset=(?!CHARSET)\S", catalog.header.get("content-type", ""))
         if not stated or encoding != catalog.encoding:
             fields["Content-Type"] = "text/plain; charset=UTF-8"
-        if not catalog.states_plural_rule and (
-            "plural-forms" in catalog.header or any(entry.msgid_plural for entry in self._open)
-        ):
+        has_plurals = any(entry.msgid_plural for entry in catalog.messages())
+        if not catalog.states_plural_rule and (has_plurals or "plural-forms" in catalog.header):
             fields["Plural-Forms"] = catalog.plural_rule
         if not fields:
             return
@@ -141,7 +140,7 @@ def _replace_strings(
     for index in range(start + 1, len(lines)):
         if lines[index].lstrip().startswith(("msgstr", '"')):
             lines[index] = ""
-        elif lines[index].lstrip().startswith(("msgid", "msgctxt")):
+        elif lines[index].strip():
             break
 
 

@@ -112,6 +112,6 @@ def _why_kept(slot: Slot) -> str | None:
         return "not for translation"
     if slot.locked:
         return "locked"
-    if not slot.segment.text.strip():
-        return "empty"
-    return None if slot.is_open else slot.doubt or "translated"
+    if slot.is_open and slot.segment.text.strip():
+        return None
+    return (slot.doubt or "translated") if slot.segment.has_words else "empty"

@@ -14,8 +14,10 @@ from knnmt.corpus.xml import Element
 
 _DONE = {"translated", "reviewed", "final", "signed-off", "x-reviewed", "x-approved"}
 _UNSTARTED = {"new", "needs-translation", "initial"}
+_FOR_REVIEW = "knnmt:needs-review"
 _MACHINE = re.compile(r"(?i)\b(n?mt|machine)\b")  # as in mt-suggestion and leveraged-mt
-_WRAPPED = re.compile(r"\n(?:\s*\n)?[ \t]+")
+_WRAPPED = re.compile(r"(?<!\n)\n++[ \t]\s*")
+_ANGULAR_END = re.compile(r"(START|CLOSE)_(.+?)(_\d+)?")  # Angular's <x> for each end of a tag
 _OPENING, _CLOSING = ("bx", "bpt", "sc", "sm"), ("ex", "ept", "ec", "em")
 
 
@@ -60,7 +62,8 @@ class Slot:
     def is_open(self) -> bool:
         """Whether the target is empty, or only the copy of the source that tools start with."""
         if self.definition is None:
-            unstarted = self._state()[0] in _UNSTARTED
+            state, detail = self._state()
+            unstarted = state in _UNSTARTED and detail != _FOR_REVIEW
         else:
             unstarted = self.definition.get("conf", "Unspecified") == "Unspecified"
         text = self.translation.strip()
@@ -94,7 +97,7 @@ class Slot:
             if self.unit.get("approved"):
                 self.unit.set("approved", "no")
         else:  # 2.0 has no state between untouched and translated
-            self.holder.attrib.update({"state": "initial", "subState": "knnmt:needs-review"})
+            self.holder.attrib.update({"state": "initial", "subState": _FOR_REVIEW})
 
     def _state(self) -> tuple[str, str]:
         target = self.holder.find("{*}target")
@@ -158,6 +161,8 @@ class Slot:
             return contents(element, self._inline)
         if kind in ("g", "pc", "mrk"):
             return around(element, identity, contents(element, self._inline))
+        if kind == "x" and (end := _ANGULAR_END.fullmatch(identity)):
+            return [Code("open" if end[1] == "START" else "close", element, end[2], identity)]
         if kind in _OPENING or kind in _CLOSING:
             return [Code("open" if kind in _OPENING else "close", element, link, identity)]
         return [Code("lone", element, "", identity)]
