@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from importlib import import_module
 from typing import Any, NamedTuple
 
 from knnmt import _core
@@ -17,6 +18,15 @@ class Device(NamedTuple):
     threads: int
     window: int  # requests that keep it busy
     native: Any
+
+
+def cuda_module() -> Any:
+    try:
+        return import_module("knnmt._cuda")
+    except ModuleNotFoundError as error:
+        raise DeviceError(
+            "This knnmt was built without CUDA. Use the CPU, or reinstall it with KNNMT_CUDA=1."
+        ) from error
 
 
 def available_devices() -> list[str]:

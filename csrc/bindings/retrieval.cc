@@ -25,7 +25,7 @@ Segment read_segment(py::handle segment, int width) {
 }
 
 // Each shard is (segments, finder, removed pairs, candidates).
-Memory read_memory(const py::list& shards, int width) {
+std::unique_ptr<Memory> read_memory(const py::list& shards, int width) {
   std::vector<Shard> native;
   for (const py::handle each : shards) {
     const auto shard = each.cast<py::tuple>();
@@ -37,7 +37,7 @@ Memory read_memory(const py::list& shards, int width) {
     for (const py::handle segment : shard[0])
       native.back().segments.push_back(read_segment(segment, width));
   }
-  return {std::move(native), width};
+  return std::make_unique<HostMemory>(std::move(native), width);
 }
 
 // On a thread of its own, because a search sets its caller's OpenMP thread count.

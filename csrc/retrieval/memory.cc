@@ -119,7 +119,7 @@ class ShardSearch {
 
 }  // namespace
 
-void Memory::search(const Query& query, const Neighbors& found) const {
+void HostMemory::search(const Query& query, const Neighbors& found) const {
   thread_local std::vector<std::vector<Hit>> hits;
   hits.resize(std::max<size_t>(hits.size(), query.rows));
   for (auto& row : hits) row.clear();

@@ -33,16 +33,27 @@ struct Query {
 
 class Memory {
  public:
-  Memory(std::vector<Shard> shards, int width) : shards_(std::move(shards)), width_(width) {}
+  explicit Memory(int width) : width_(width) {}
+  virtual ~Memory() = default;
 
   // The k nearest entries by true distance, numbered through all shards. Ties go to the lower.
-  void search(const Query& query, const Neighbors& found) const;
+  // Queries and results are in host memory, wherever the entries are.
+  virtual void search(const Query& query, const Neighbors& found) const = 0;
 
   int width() const { return width_; }
 
+ protected:
+  int width_;
+};
+
+class HostMemory : public Memory {
+ public:
+  HostMemory(std::vector<Shard> shards, int width) : Memory(width), shards_(std::move(shards)) {}
+
+  void search(const Query& query, const Neighbors& found) const override;
+
  private:
   std::vector<Shard> shards_;
-  int width_;
 };
 
 }  // namespace knnmt
