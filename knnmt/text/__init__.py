@@ -16,7 +16,7 @@ from knnmt.text.accelerators import (
     take_accelerator,
 )
 from knnmt.text.codes import hide_codes, hide_lacking
-from knnmt.text.line import Line
+from knnmt.text.line import LETTER, Line
 from knnmt.text.masking import Masked
 from knnmt.text.pairs import mask_like, match_sentences, quote_alike
 from knnmt.text.placement import Alignment, Placer
@@ -58,6 +58,8 @@ class Prepared:
         for index, (source, text) in enumerate(zip(self.masked, translations, strict=True)):
             text = " ".join(text.split())
             aligner = partial(align, index) if align and text else None
+            if self.glue[index + 1].startswith("…") and not source.text.endswith("."):
+                text = text.rstrip(" .…")
             text = text or source.text  # better untranslated than missing
             placer = Placer(source.text, text, self.model.tokenizer, aligner)
             parts += *unmask(source, text, placer.locate), self.glue[index + 1]
@@ -115,7 +117,8 @@ class TextHandler:
             masked = line.masked(span)
             fits = _size(masked.text) <= _LONGEST_SENTENCE and self._fits(masked.text)
             if fits or span[1] - span[0] == 1:
-                yield span, masked
+                if any(map(LETTER.search, masked.between)):  # not "%dpx"
+                    yield span, masked
                 return
         for half in filter(None, map(line.trim, halve(line.skeleton, span))):
             yield from self._fitted(line, half)

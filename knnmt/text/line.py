@@ -10,7 +10,7 @@ from knnmt.text.codes import BREAK, CLOSE, OPEN, SENTINEL, SYMBOL, VALUE, Code, 
 from knnmt.text.masking import Masked, mask
 from knnmt.text.sentences import Span, split_sentences
 
-_LETTER = re.compile(r"[^\W\d_]")
+LETTER = re.compile(r"[^\W\d_]")
 _EDGE = SYMBOL + BREAK + OPEN + CLOSE
 # A code that touches the sentence, as in "%sError" or "Done.%s", is no part of its grammar.
 _TOUCHING_START = re.compile(rf"[{VALUE}{_EDGE}]++(?=[^\W\d_]{{3}})")
@@ -32,7 +32,7 @@ class Line:
     def trim(self, span: Span) -> Span | None:
         """`span` without what can stay at its edges; None if it has nothing to translate."""
         text, (start, end) = self.skeleton, span
-        if not _LETTER.search(text, start, end):
+        if not LETTER.search(text, start, end):
             return None
         while text[start].isspace() or text[start] in _EDGE:
             start += 1

@@ -35,9 +35,14 @@ class Mark(NamedTuple):
     kinds: str = ""  # its codes' sentinels; none for white space
     name: str = " "  # what the model sees
     start: int = 0  # where it sees that
-    tags: tuple[tuple[int, int], ...] = ()  # index and partner of each tag that pairs outside it
+    tags: tuple[tuple[int, int], ...] = ()  # each paired tag's index and its partner's
     joins_left: bool = False  # it touches a word, so a space on that side is none of the user's
     joins_right: bool = False
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it neither opens nor closes anything for the words around it."""
+        return self.kinds.count(OPEN) == self.kinds.count(CLOSE)
 
 
 class Masked(NamedTuple):
@@ -62,7 +67,7 @@ def mask(skeleton: str, codes: Sequence[Code], first: int) -> Masked:
         tags = tuple(
             (index, code.partner)
             for index, code in enumerate(own, first)
-            if code.partner is not None and not first <= code.partner < first + len(own)
+            if code.partner is not None
         )
         first += len(own)
         before, after = between[-1][-1:], skeleton[end : end + 1]
@@ -77,7 +82,7 @@ def mask(skeleton: str, codes: Sequence[Code], first: int) -> Masked:
 def _choose_names(marks: Sequence[Mark], skeleton: str) -> list[str]:
     names = {index: " " for index, mark in enumerate(marks) if not mark.kinds}
     if not any(bracket in skeleton for bracket in BRACKETS):
-        lone = {m.tags[0]: i for i, m in enumerate(marks) if m.kinds in (OPEN, CLOSE) and m.tags}
+        lone = {m.tags[0]: i for i, m in enumerate(marks) if m.kinds in (OPEN, CLOSE)}
         for (index, partner), place in lone.items():
             if (partner, index) in lone:
                 names[place], names[lone[partner, index]] = BRACKETS

@@ -72,7 +72,7 @@ def mask_like(target: Masked, source: Masked) -> str:
         # The translator rewrote it: %2$s for the second %s, <Datei> for <file>.
         position = _POSITIONAL.match(mark.text)
         likely = codes[int(position[1]) - 1 :][:1] if position else []
-        alike = [other for other in codes if bool(other.tags) == bool(mark.tags)]
+        alike = [other for other in codes if other.is_whole == mark.is_whole]
         names[index] = next((other.name for other in likely + alike if other.name in unused), "")
         unused.pop(names[index], None)
     return " ".join(render(target.between, target.marks, names).text.split())

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from knnmt.text.codes import CLOSE, OPEN, STAND_IN, find_codes, is_unnumbered
+from knnmt.text.codes import CLOSE, OPEN, STAND_IN, WORD, find_codes, is_unnumbered
 from knnmt.text.masking import BRACKETS, Mark, Masked
 
 _STAND_IN = re.compile(STAND_IN)
@@ -47,15 +47,25 @@ def unmask(source: Masked, translation: str, locate: Callable[[Mark], int]) -> l
             continue
         # Most likely it is a missing code under another name, as a neighbour had it.
         likely = [mark for mark in missing.values() if mark.text == stray]
-        likely += (mark for mark in missing.values() if not mark.tags and stray not in BRACKETS)
+        likely += (mark for mark in missing.values() if mark.is_whole and stray not in BRACKETS)
         slots.append(_Slot(start, end, missing.pop(likely[0].name) if likely else None))
     for mark in source.marks:
         if not mark.kinds or mark.name in missing:
-            at = locate(mark)
-            at = next((slot.end for slot in slots if slot.start < at < slot.end), at)
-            slots.append(_Slot(at, at, mark))
+            slots.append(_find_slot(mark, translation, slots, locate))
     slots.sort(key=lambda slot: slot[:2])
     return _fill(translation, _put_in_order(slots, source.marks))
+
+
+def _find_slot(
+    mark: Mark, translation: str, taken: Sequence[_Slot], locate: Callable[[Mark], int]
+) -> _Slot:
+    start = translation.find(mark.text) if WORD in mark.kinds else -1  # a store can spell it
+    end = start + len(mark.text)
+    if start >= 0 and not any(slot.start < end and start < slot.end for slot in taken):
+        return _Slot(start, end, mark)
+    at = locate(mark)
+    at = next((slot.end for slot in taken if slot.start < at < slot.end), at)
+    return _Slot(at, at, mark)
 
 
 def _put_in_order(slots: list[_Slot], marks: Sequence[Mark]) -> list[_Slot]:
@@ -90,7 +100,7 @@ def _fill(translation: str, slots: Sequence[_Slot]) -> list[str]:
     last: _Slot | None = None
     for slot in [*slots, _Slot(len(translation), len(translation), None)]:
         between = translation[done : slot.start]
-        done = slot.end
+        done = max(done, slot.end)
         if slot.mark is None:
             parts[-1] += between
             continue

@@ -79,7 +79,9 @@ def _ends_sentence(match: re.Match[str], language: str) -> bool:
     initials = all(len(part) <= 2 and part.isalpha() for part in word.split("."))
     if (initials and len(word) != 2) or _ABBREVIATION.fullmatch(word.lower()):
         return False
-    return len(word) > 3 if first.islower() or first.isdigit() else True
+    if first.isdigit():
+        return word.lower() != "no"
+    return not first.islower() or (len(word) > 3 and word.islower())
 
 
 def _is_inside_sentence(match: re.Match[str]) -> bool:
