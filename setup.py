@@ -22,7 +22,7 @@ DEPENDENCIES = [
     "sacrebleu",
     "sacremoses",
     "sentencepiece",
-    "tokenizers",
+    "tokenizers>=0.23.1,<0.24",  # 1.0 has another API, and transformers does not take it yet
     "typer",
     "xxhash",
 ]
