@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from knnmt.memory import Memory
+from knnmt.mixer import Mixer
 from knnmt.models.spec import Floats
 from knnmt.options import Options
 
@@ -27,6 +28,7 @@ class Search:
     banned: Sequence[int] = ()  # besides padding
     free_eos: bool = False  # eos scores 0 from `min_length` on, as in fairseq's match_source_len
     stream: int = 0  # gives each line its own random numbers under one seed
+    mixer: Mixer | None = None  # replaces the memory's rule
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Force:
     attention: bool = False
     exclude: Sequence[int] = ()  # pairs to keep out of the neighbours
     start: int | None = None
+    mixer: Mixer | None = None  # gives `Trace.log_probs`; the other parts stay the memory's rule's
 
 
 class Hypothesis(NamedTuple):
@@ -68,4 +71,3 @@ class Trace:
     tokens: NDArray[np.int32] | Any = None
     entries: NDArray[np.int64] | Any = None
     neighbor_weights: Floats | Any = None  # each neighbour's share of p_knn
-    neighbor_log_probs: Floats | Any = None  # the model's, for each neighbour's token

@@ -102,7 +102,6 @@ py::dict trace_of(const JobHandle& handle) {
   put("tokens", trace.tokens, rows);
   put("entries", trace.entries, rows);
   put("neighbor_weights", trace.neighbor_weights, rows);
-  put("neighbor_log_probs", trace.neighbor_log_probs, rows);
   return arrays;
 }
 

@@ -18,6 +18,11 @@ T named(const std::map<std::string, T>& choices, const std::string& name, const 
   return found->second;
 }
 
+cpu::Precision cpu_precision(const std::string& name) {
+  return named<cpu::Precision>(
+      {{"float32", cpu::Precision::kFloat32}, {"int8", cpu::Precision::kInt8}}, name, "precision");
+}
+
 class SpecReader {
  public:
   // Strided or unaligned arrays are copied; all are kept in `arrays`.
@@ -113,11 +118,23 @@ void bind_model(py::module_& module) {
   py::class_<Model, std::shared_ptr<Model>>(module, "Model");
 
   module.def("cpu_device", [](const std::string& precision, int threads) {
-    return cpu::make_device(named<cpu::Precision>({{"float32", cpu::Precision::kFloat32},
-                                                   {"int8", cpu::Precision::kInt8}},
-                                                  precision, "precision"),
-                            threads);
+    return cpu::make_device(cpu_precision(precision), threads);
   });
+  // The product alone, for the kernels' tests and for measuring their peak.
+  py::class_<cpu::PackedMatrix>(module, "PackedMatrix")
+      .def(py::init([](py::handle linear, const std::string& precision, bool rectified) {
+        SpecReader read;
+        const LinearView view = read.linear(linear);
+        return cpu::PackedMatrix({&view, 1}, cpu_precision(precision),
+                                 rectified ? Inputs::kRectified : Inputs::kAny);
+      }))
+      .def("multiply", [](const cpu::PackedMatrix& matrix, py::handle rows) {
+        const auto input = borrow<float>(rows, "rows", {-1, matrix.inputs});
+        const int count = input.shape(0);
+        Array<float> output({count, matrix.outputs});
+        if (count) cpu::linear({&matrix, input.data(), count, output.mutable_data()});
+        return output;
+      });
   module.def("instruction_set", [] { return cpu::kernels().name; });
   module.def("instruction_sets", [] {
     const char* names[3];

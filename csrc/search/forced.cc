@@ -27,7 +27,6 @@ void record(Job& job, int position, const float* logits, int vocabulary, MixingS
   trace.features.insert(trace.features.end(), row.features, row.features + kFeatures);
   for (int i = 0; i < k; ++i) {
     trace.neighbor_weights.push_back(i < row.found ? row.votes[i] : 0);
-    trace.neighbor_log_probs.push_back(i < row.found ? row.neighbor_log_probs[i] : -kInfinity);
   }
 }
 

@@ -47,7 +47,7 @@ struct Output {
 struct Trace {
   std::vector<float> keys, attention;
   std::vector<float> model_log_probs, log_probs, knn_weight, knn_probs, features;
-  std::vector<float> distances, neighbor_weights, neighbor_log_probs;
+  std::vector<float> distances, neighbor_weights;
   std::vector<int32_t> tokens;
   std::vector<int64_t> entries;
 };

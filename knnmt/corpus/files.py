@@ -52,8 +52,10 @@ def _compressor(path: FilePath) -> Callable[..., Any] | None:
 def reading(path: FilePath) -> Iterator[IO[bytes]]:
     """The decompressed bytes of a file, or of standard input for "-"."""
     try:
+        # Not sys.stdin's own buffer: Python aborts at exit if a thread is still waiting on that.
+        name = sys.stdin.fileno() if path == "-" else path
         with (
-            nullcontext(sys.stdin.buffer) if path == "-" else Path(path).open("rb") as file,
+            open(name, "rb", closefd=path != "-") as file,
             unpack(file) if (unpack := _compressor(path)) else nullcontext(file) as stream,
         ):
             yield stream
