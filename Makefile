@@ -11,7 +11,7 @@ NATIVE := $(shell find csrc -name '*.cc' -o -name '*.cpp' -o -name '*.h' -o -nam
 PROJECT := pyproject.toml setup.py CMakeLists.txt
 
 DEMO := $(BIN)/knnmt translate --model google-t5/t5-small --from en --to de
-SENTENCE ?= Drag the card to another board to share it with your team.
+SENTENCE ?= Copy the card to another board to share it with your team.
 
 SANITIZED := build/sanitize
 COPIED := $(PROJECT) README.md LICENSE csrc knnmt bench docs examples python_tests
