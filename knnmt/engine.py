@@ -11,8 +11,9 @@ from itertools import islice
 from typing import Any
 
 from knnmt import _core
-from knnmt.devices import available_devices, open_device
+from knnmt.devices import available_devices, count_threads, open_device
 from knnmt.errors import InputError, KnnmtError, ModelError
+from knnmt.mixer import native_mixer
 from knnmt.models.model import Model
 from knnmt.models.weights import release_pages
 from knnmt.options import Options
@@ -57,6 +58,14 @@ class Job:
         return self._native.decoder_rows()
 
 
+def _require_adapter_settings(device: str, precision: str, key: str) -> None:
+    if device not in ("auto", "cpu") or precision not in ("auto", "float32") or key != KEY_TYPES[0]:
+        raise InputError(
+            "A torch module decides its own device, precision and keys. Leave these settings out, "
+            "and move or convert the module itself."
+        )
+
+
 class Engine:
     """A model on a device. Any number of threads may use it, and their requests share batches."""
 
@@ -72,9 +81,15 @@ class Engine:
         if key not in KEY_TYPES:
             raise InputError(f"key: expected one of {', '.join(KEY_TYPES)}, got {key!r}.")
         self.model, self.key = model, key
-        self._device = open_device(device, precision, threads)
+        adapted: Any = None if model.members else model  # from knnmt.torch_adapter
+        self.has_attention: bool = not adapted or adapted.has_attention
+        if adapted:
+            _require_adapter_settings(device, precision, key)
+            self._device = open_device("cpu", "float32", 1)  # torch brings its own threads
+        else:
+            self._device = open_device(device, precision, threads)
         self.device, self.precision = self._device.name, self._device.precision
-        self.threads = self._device.threads
+        self.threads = count_threads(threads)
         # How many requests to keep submitted, so that every batch stays full.
         self.window = self._device.window
         try:
@@ -82,7 +97,8 @@ class Engine:
                 _core.transformer(self._device.native, member, model.tokens.unk, key)
                 for member in model.members
             ]
-            self._model = _core.ensemble([native for native, _ in loaded])
+            members = [adapted.hosted()] if adapted else [native for native, _ in loaded]
+            self._model = _core.ensemble(members)
         except ValueError as error:
             raise ModelError(f'The weights of "{model.name}" do not fit: {error}.') from error
         self._borrowed_arrays = [arrays for _, arrays in loaded]
@@ -93,7 +109,7 @@ class Engine:
 
     def submit(self, requests: Sequence[Search | Force]) -> list[Job]:
         """Queues all of the requests, or none."""
-        shared: dict[tuple[int, int], tuple[Any, Any]] = {}
+        shared: dict[tuple[int, ...], tuple[Any, ...]] = {}
         try:
             native = self._running().submit([self._native(each, shared) for each in requests])
         except KnnmtError:
@@ -139,18 +155,25 @@ class Engine:
                 self._scheduler = os.getpid(), _core.Engine(*owned)
             return self._scheduler[1]
 
-    def _native(self, request: Search | Force, shared: dict[Any, tuple[Any, Any]]) -> Any:
+    def _native(self, request: Search | Force, shared: dict[Any, tuple[Any, ...]]) -> Any:
         options, memory, tokens = request.options, request.memory, self.model.tokens
-        alike = id(options), id(memory)
+        alike = id(options), id(memory), id(request.mixer)
         if alike not in shared:
             retrieval: tuple[Any, Any] = None, None
             if memory is not None:
                 retrieval = memory.native(options.nprobe), memory.rule.native(options)
-            shared[alike] = self._rules(options), retrieval
-        rules, retrieval = shared[alike]
+            mixer = None
+            if request.mixer is not None:
+                mixer = native_mixer(request.mixer, options, memory, self.model.vocabulary_size)
+            shared[alike] = self._rules(options), retrieval, mixer
+        rules, retrieval, mixer = shared[alike]
         rules.start = tokens.start if request.start is None else request.start
         if isinstance(request, Force):
+            if request.attention and not self.has_attention:
+                raise ModelError(f'"{self.model.name}" gives no attention, so it cannot align.')
             native = _core.Request(request.source, rules, *retrieval, memory)
+            if mixer:
+                native.mix_with(mixer)
             wanted = request.keys, request.scores, request.attention
             native.force(request.target, request.exclude, *wanted)
             return native
@@ -162,7 +185,9 @@ class Engine:
         padding = [tokens.pad] if tokens.pad != rules.eos else []
         forced = tokens.forced if request.start is None else ()
         native.constrain(request.prefix or forced, [*padding, *request.banned])
-        if options.takes_shortcuts and self._screen:
+        if mixer:
+            native.mix_with(mixer)
+        elif options.takes_shortcuts and self._screen:
             native.screen(self._screen)
         return native
 

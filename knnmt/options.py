@@ -40,13 +40,13 @@ class Options:
     length_penalty: float = _option(
         1.0, "Hypotheses are ranked by log-probability / length ** this; 0 keeps the sum.", -10, 10
     )
-    unk_penalty: float = _option(0.0, "Subtracted from the unknown token's log-probability.")
+    unk_penalty: float = _option(0.0, "Subtracted from the unknown token's log-probability.", -1e4)
     min_length: int = _option(1, "Fewest tokens in a translation.", 0, 4096)
     max_length: int | None = _option(
         None, "Most tokens in a translation. Default: 3 times the source's, plus 20.", 0, 4096
     )
     no_repeat_ngram: int = _option(0, "No run of this many tokens occurs twice; 0 is off.", 0, 4096)
-    temperature: float = _option(1.0, "Divides the model's logits.", 1e-6)
+    temperature: float = _option(1.0, "Divides the model's logits.", 1e-6, 1e6)
     sampling: bool = _option(False, "Draw `beam` samples instead of searching.")
     top_k: int = _option(0, "Sample among this many likeliest tokens; 0 is all.", 0, 2**31 - 1)
     top_p: float = _option(
@@ -55,7 +55,9 @@ class Options:
     seed: int = _option(1, "Seed for sampling.", 0, 2**63 - 1)
     diverse_groups: int = _option(1, "Groups of a diverse beam search; divides the beam.", 1, 256)
     diverse_strength: float = _option(0.5, "Penalty for a token that an earlier group chose.", 0)
-    diversity_rate: float = _option(0.0, "Penalty for each rank among a hypothesis's children.", 0)
+    diversity_rate: float = _option(
+        0.0, "Penalty for each rank among a hypothesis's children.", 0, 1e4
+    )
 
     def __post_init__(self) -> None:
         for option in fields(self):

@@ -45,12 +45,15 @@ class Rule:
         arrays: Any = {name: np.array(values[name], np.float32) for name in ("hidden", "output")}
         return cls(**{**values, **arrays})
 
-    def native(self, options: Options) -> Any:
-        """This rule, with whatever the options fix."""
+    def fixed(self, options: Options) -> tuple[float, float]:
+        """The temperature and weight that it or the options fix; 0 and -1 where neither does."""
         weight = self.weight if options.knn_weight is None else options.knn_weight
         temperature = options.knn_temperature or self.temperature
         if weight is not None and temperature is None:
             temperature = self.scale * _TEMPERATURE_SHARE
-        fixed = temperature or 0.0, -1.0 if weight is None else weight
-        k = options.k or self.k
+        return temperature or 0.0, -1.0 if weight is None else weight
+
+    def native(self, options: Options) -> Any:
+        """This rule, with whatever the options fix."""
+        k, fixed = options.k or self.k, self.fixed(options)
         return _core.MixingRule(k, self.k, self.scale, *fixed, self.hidden, self.output)

@@ -12,10 +12,11 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from knnmt.arrivals import Arrivals
-from knnmt.engine import Engine, Force, Hypothesis, Job, Search
+from knnmt.engine import Engine, Force, Hypothesis, Job, Search, Trace
 from knnmt.errors import InputError
 from knnmt.explain import Explainer, Explanation
 from knnmt.memory import Memory
+from knnmt.mixer import Mixer
 from knnmt.models import Model, load_model
 from knnmt.options import Options
 from knnmt.store import Datastore
@@ -137,33 +138,42 @@ class Translator:
         *,
         contexts: Iterable[str | None] | None = None,
         stores: Sequence[Datastore] | None = None,
+        mixer: Mixer | None = None,
         **options: Any,
     ) -> Iterator[Translation]:
         """Each line's n-best list with its scores, in order. `options` are those of `Options`.
 
         `contexts` choose among stored translations of the same source. `stores` replaces this
-        translator's own for the call.
+        translator's own for the call, and `mixer` their rule.
         """
-        return self._results(_not_text(lines), contexts, stores, self.options(**options))
+        return self._results(_not_text(lines), contexts, stores, self.options(**options), mixer)
 
-    def score(
+    def score(self, pairs: Iterable[tuple[str, str]], **settings: Any) -> list[float]:
+        """Each target's mean log-probability per token. `settings` are those of `trace`."""
+        return [float(each.log_probs.mean()) for each in self.trace(pairs, keys=False, **settings)]
+
+    def trace(
         self,
         pairs: Iterable[tuple[str, str]],
         *,
+        keys: bool = True,
+        attention: bool = False,
         stores: Sequence[Datastore] | None = None,
+        mixer: Mixer | None = None,
         **options: Any,
-    ) -> list[float]:
-        """Each target's mean log-probability per token, with the pair taken as given."""
+    ) -> Iterator[Trace]:
+        """Each target token's key, scores and neighbours, with the pair taken as given."""
         settings, (memory, _) = self.options(**options), self._snapshot(stores)
         encode = self.model.tokenizer
 
         def request(source: str, target: str) -> Force:
             ids = encode.encode_sources([source])[0], encode.encode_targets([target])[0]
             self._require_fit(source, ids[0])
-            return Force(*ids, settings, memory, scores=True)
+            return Force(
+                *ids, settings, memory, keys, scores=True, attention=attention, mixer=mixer
+            )
 
-        traces = self.engine.run(request(*pair[:2]) for pair in pairs)
-        return [float(trace.log_probs.mean()) for trace in traces]
+        return self.engine.run(request(*pair[:2]) for pair in pairs)
 
     def explain(
         self,
@@ -195,6 +205,7 @@ class Translator:
         contexts: Sequence[str | None] | None = None,
         stores: Sequence[Datastore] | None = None,
         first_number: int = 0,
+        mixer: Mixer | None = None,
     ) -> list[Pending]:
         """Starts translating these lines and returns at once; `collect` waits for each."""
         for number, line in enumerate(lines, first_number + 1):
@@ -225,7 +236,8 @@ class Translator:
         # Longest first, so that the last batch does not run nearly empty for long.
         order = sorted(range(len(texts)), key=lambda i: -len(sources[i]))
         searches = [
-            Search(sources[i], options, memory, banned=banned, stream=streams[i]) for i in order
+            Search(sources[i], options, memory, banned=banned, stream=streams[i], mixer=mixer)
+            for i in order
         ]
         by_place = dict(zip(order, self.engine.submit(searches), strict=True))
         jobs = (by_place[i] for i in range(len(texts)))
@@ -249,7 +261,7 @@ class Translator:
         for rank in range(max(len(sentence.hypotheses) for sentence in sentences)):
             chosen = [each.hypotheses[min(rank, len(each.hypotheses) - 1)] for each in sentences]
             parts = [self.model.tokenizer.decode(each.tokens) for each in chosen]
-            align = partial(self._align, sentences, chosen)
+            align = partial(self._align, sentences, chosen) if self.engine.has_attention else None
             texts.append(pending.prepared.restore(parts, align) if pending.prepared else parts[0])
             scores.append(sum(each.score for each in chosen) / len(chosen))
         return made(texts, scores, sentences)
@@ -271,6 +283,7 @@ class Translator:
         contexts: Iterable[str | None] | None,
         stores: Sequence[Datastore] | None,
         options: Options,
+        mixer: Mixer | None,
     ) -> Iterator[Translation]:
         remaining, remaining_contexts = iter(lines), iter(contexts or ())
         pending: deque[Pending] = deque()
@@ -285,7 +298,7 @@ class Translator:
             while (chunk := take()) is not None:
                 if chunk:
                     own = [next(remaining_contexts, None) for _ in chunk]
-                    pending += self.submit(chunk, options, own, stores, submitted)
+                    pending += self.submit(chunk, options, own, stores, submitted, mixer)
                     submitted += len(chunk)
                 else:
                     yield self.collect(pending.popleft())

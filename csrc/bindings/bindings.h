@@ -17,6 +17,9 @@ namespace py = pybind11;
 void bind_model(py::module_& module);
 void bind_retrieval(py::module_& module);
 void bind_engine(py::module_& module);
+void bind_callbacks(py::module_& module);
+void bind_host_model(py::module_& module);
+void bind_ops(py::module_& module);
 
 template <class T>
 using Array = py::array_t<T, py::array::c_style>;

@@ -1,7 +1,7 @@
 #include "bindings/bindings.h"
 
 PYBIND11_MODULE(_core, module) {
-  module.doc() = "The native engine. knnmt.engine and knnmt.memory are its only clients.";
+  module.doc() = "The native engine. It is no public interface.";
   pybind11::register_exception_translator([](std::exception_ptr error) {
     try {
       std::rethrow_exception(error);
@@ -13,4 +13,7 @@ PYBIND11_MODULE(_core, module) {
   knnmt::bind_model(module);
   knnmt::bind_retrieval(module);
   knnmt::bind_engine(module);
+  knnmt::bind_callbacks(module);
+  knnmt::bind_host_model(module);
+  knnmt::bind_ops(module);
 }
