@@ -1,7 +1,7 @@
 """Text through a real model and through every family, with and without a store."""
 
 import lzma
-from xml.etree import ElementTree
+import re
 
 import pytest
 from tiny_families import MAKERS
@@ -27,7 +27,7 @@ def translator(t5_small):
 def assert_survived(outputs):
     assert all(map(keeps_placeholders, LINES, outputs)), outputs
     assert outputs[1].startswith("  ") and outputs[1].endswith("\n")
-    assert ElementTree.fromstring(f"<p>{outputs[1]}</p>").find("g/b") is not None
+    assert re.findall(r"</?[gb](?: id=...)?>", outputs[1]) == ['<g id="1">', "<b>", "</b>", "</g>"]
     assert "😀" in outputs[2] and "文件" in outputs[3] and outputs[3].count("\n") == 1
 
 

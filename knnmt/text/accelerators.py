@@ -75,8 +75,9 @@ def _is_accelerator(match: re.Match[str], is_word: IsWord) -> bool:
     if not after.islower() or not after.isalpha():  # R&D, MAX_SIZE, Drag&Drop, utf_x8
         return False
     two_words = min(len(before), len(after)) >= 3 and is_word(before) and is_word(after)
-    if before.istitle():
-        return not two_words or is_word(before + after)
+    if before.istitle():  # not Number_bytes
+        named = marker == "_" and len(before) >= 3 and len(after) >= 4 and is_word(after)
+        return not named or is_word(before + after)
     if marker == "&":
         return not two_words  # drag&drop
     return before.islower() and not two_words and is_word(before + after)  # not user_name, time_t

@@ -33,20 +33,22 @@ def stand_in(index: int) -> str:
 # Every repetition below is bounded, or stops where the next match could start: scanning is linear.
 _SIZE = r"[-+#0']{0,4}(?:\d{1,4}|\*(?:\d{1,2}\$)?)?(?:\.(?:\d{1,4}|\*(?:\d{1,2}\$)?)?)?"
 _CONVERSION = r"(?:hh|ll|I64|[hlLjztw])?[diouxXeEfFgGaAcspn]"
-_FORMAT = rf"(?:q[+#]{{0,2}}(?:{_CONVERSION}|\.\*s|[A-Za-z])|{_SIZE}{_CONVERSION}|[-+#]?[A-Za-z@])"
+_GCC = rf"[+#]{{0,2}}q[+#]{{0,2}}(?:{_SIZE}{_CONVERSION}|[A-Za-z])"
+_FORMAT = rf"(?:{_GCC}|{_SIZE}{_CONVERSION}|[-+#]?[A-Za-z@])"
 _PER_CENT = r"(?<=\d)%(?!(?:ll?|[hz])[diuxo]\b)-?[^\W\d_]{2}|%-[A-Z][a-z]"  # 50%ig, 5 %-Anteil
 _PLACEHOLDER = rf"""
     %%
   | %<(?:[^%\n]|%[^<>\n]){{0,120}}+%> | %[<>]                   # GCC's quoted code
   | %\([^%()\n]{{1,60}}+\){_FORMAT} | %\([\w.]{{1,60}}+\)       # %(name)s
-  | %[A-Z][A-Z_\d]{{2,60}}+(?![a-z])%? | %[a-z_]{{3,60}}+%(?!\w)  # %PRODUCTNAME, %count%
+  | %[A-Z][A-Z_\d]{{2,60}}+(?![a-z])(?:%(?![\w%(]))?          # %PRODUCTNAME
+  | %[a-z_]{{3,60}}+%(?![\w%(])                                 # %count%
   | %L?\d{{1,2}}(?!\d)(?!\$|{_SIZE}{_CONVERSION})               # Qt's %1
   | (?!{_PER_CENT})%(?:\d{{1,2}}\$)?{_FORMAT}                   # printf
   | %\d{{1,2}} | ~[as](?![\w/])                                # Lisp's ~a
   | \{{\{{\{{?[^{{}}\n]{{0,200}}+\}}\}}\}}? | \{{%[^{{}}\n]{{0,200}}%\}}  # templates
   | [$%\#]?\{{(?:[^{{}}\s]|\{{\w{{0,30}}\}}){{0,100}}+\}}       # {{0}}, {{name:>{{width}}}}, ${{x}}
   | \$?\{{\ ?[$\-]?[\w.]{{1,60}}+(?:[,:][^{{}}\n]{{0,60}}+|\ )?\}}  # {{ $name }}, {{0, number}}
-  | \$\([\w.]{{1,60}}\) | \$[A-Za-z_]\w{{0,60}}+\$? | \$\d(?![\d,.]?\d|\ [mb]illion)
+  | %[{{}}] | \$\([\w.]{{1,60}}\) | \$[A-Za-z_]\w{{0,60}}+\$? | \$\d(?![\d,.]?\d|\ [mb]illion)
 """
 _TAG = r"""
     <(?P<native>ph|bpt|ept|it|code|script|style)(?:\s[^<>]*+)?(?<!/)>[^<]*+</(?P=native)>
@@ -54,6 +56,7 @@ _TAG = r"""
   | </?[A-Za-z][\w:.\-]*+\s++
     (?:(?=[^<>=]*+=)(?:"[^"<]*+"|[^<>])*+|checked|controls|disabled|hidden|open|selected|/)?>
   | <[^<>\s]++>
+  | \[(?=[^\[\]\n]{1,200}+\]\([^\s()]++\)) | \]\([^\s()]++\)    # the two ends of a Markdown link
 """
 _ADDRESS = r"""
     (?:(?<![A-Za-z])[A-Za-z]{2,12}://|\bwww\.|\bmailto:)
@@ -66,6 +69,7 @@ _LITERAL = rf"""
     &(?:[A-Za-z]{{2,8}}\d{{0,2}}|\#\d{{1,7}}|\#[xX][\dA-Fa-f]{{1,6}});
   | `[^`'\n]{{1,80}}+[`']
   | (?:\b[A-Za-z]:|\\)(?:\\[\w$\-]++(?:\.\w++)*+)++             # Windows paths
+  | (?<![\w\-])--[a-z]\w*+(?:-\w++)*+                           # command-line options
   | \\[nrt](?![a-z]) | \\[A-Za-z]++
   | (?<![A-Za-z\d+/=])[A-Za-z\d+/=]{{{_KEY_LENGTH},}}+
   | \b[A-Za-z\d]{{0,30}}X\d[A-Za-z\d]*+ | {STAND_IN} | [{SENTINELS}]
@@ -77,7 +81,7 @@ _CHOICE_HEAD = (
 _CHOICE = rf"(?P<choice>{_CHOICE_HEAD}|\}}\s*+=?\w++\s*+\{{|\}}\s*+\}})|\#"
 _ANY = rf"{_PLACEHOLDER}|(?P<tag>{_TAG})|{_ADDRESS}|{_LITERAL}"
 # Far cheaper than the whole pattern, and matches wherever that does.
-_HINT = re.compile(rf"[%{{$<&~`\\@{SENTINELS}]|://|www\.|mailto:|X\d")
+_HINT = re.compile(rf"[%{{$<&~`\\@{SENTINELS}]|://|www\.|mailto:|--|\]\(|X\d")
 _UNNUMBERED = re.compile(rf"%%|(%{_FORMAT}|\{{(?:[:!][^{{}}]*+)?\}}|~[as])")
 _TAG_NAME = re.compile(r"</?([\w:.\-]+)")
 _BLOCKS = re.compile(
@@ -171,6 +175,8 @@ def pair_tags(text: str, codes: list[Code]) -> tuple[str, list[Code]]:
 
 def _read_tag(tag: str) -> tuple[str, bool | None]:
     """Its name, and whether it closes a span; None if it is whole in itself."""
+    if not tag.startswith("<"):
+        return "[]", tag != "["
     named = _TAG_NAME.match(tag)
     name = named[1].lower() if named else ""
     # XLIFF and TMX also write the two ends of a span as elements of their own.
