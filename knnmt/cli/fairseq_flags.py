@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import argparse
 import ast
+import os
 from dataclasses import fields
 from typing import Any, NoReturn
 
+from knnmt.corpus import read_lines
 from knnmt.errors import InputError
 from knnmt.fairseq.generation import Generation
 from knnmt.models.fairseq.settings import Settings
@@ -80,6 +82,8 @@ def parse(command: str, description: str, argv: list[str]) -> argparse.Namespace
         raise InputError(f"{flag} is not supported. {advice}")
     if args.sampling and args.nbest != args.beam:
         raise InputError("--sampling needs --nbest equal to --beam.")
+    if args.sampling and args.sampling_temperature:  # early versions of fairseq sampled with it
+        raise InputError("--sampling-temperature does not apply to --sampling. Use --temperature.")
     return args
 
 
@@ -87,6 +91,8 @@ def model_settings(args: argparse.Namespace) -> Settings:
     """As in fairseq, text handling comes from the flags alone, never from the checkpoint."""
     names = (*_MODEL_VALUES, *_MODEL_SWITCHES, "source_lang", "target_lang")
     given = {name: value for name in names if (value := getattr(args, name))}
+    if os.path.isfile(given.get("lang_pairs", "")):  # noqa: PTH113 (a long list is no valid path)
+        given["lang_pairs"] = "".join(read_lines(given["lang_pairs"]))
     text = ("tokenizer", "bpe", "moses_no_dash_splits", "moses_no_escape")
     return args.model_overrides | dict.fromkeys(text) | given
 

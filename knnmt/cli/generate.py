@@ -22,15 +22,13 @@ from knnmt.corpus import read_lines, writing
 from knnmt.errors import InputError
 from knnmt.fairseq.batches import Batching
 from knnmt.fairseq.data import Sentences, read_split
-from knnmt.fairseq.decoder import Decoder, Outputs, Sentence
+from knnmt.fairseq.decoder import SENTENCES_AHEAD, Decoder, Outputs, Sentence
 from knnmt.fairseq.generation import Generation
 from knnmt.fairseq.lines import Printer, Scorer
 from knnmt.fairseq.loading import load_ensemble
 from knnmt.models.fairseq.folder import infer_pair
 from knnmt.models.fairseq.task import Frame
 from knnmt.text.dictionary import EOS, post_process
-
-_BUFFERS_AHEAD = 256
 
 
 class _Session:
@@ -136,8 +134,8 @@ def _batches(
     source_frame, target_frame = session.task.source_frame, session.task.target_frame
     longest = session.limits.max_source_length - _added(source_frame)
     lengths = np.minimum(sources.lengths, longest) if args.truncate_source else sources.lengths
-    # fairseq shuffles any split but "test" before it sorts by length.
-    shuffled = args.gen_subset != "test"
+    # fairseq shuffles any split but "test" before it sorts by length, seeded by seed + epoch.
+    shuffle = np.random.RandomState((args.seed + 1) % 2**32).permutation
     batches = Batching(
         args.max_tokens or (None if args.batch_size else 12000),
         args.batch_size,
@@ -147,7 +145,7 @@ def _batches(
         session.limits,
         lengths + _added(source_frame),
         None if targets is None else targets.lengths + _added(target_frame),
-        np.random.RandomState(args.seed % 2**32).permutation(len(sources)) if shuffled else None,
+        None if args.gen_subset == "test" else shuffle(len(sources)),
     )
 
     def sentence(number: int) -> Sentence:
@@ -180,7 +178,7 @@ def interactive(argv: list[str]) -> None:
             if not (buffer := list(islice(lines, size))):
                 break
             printing.append(writer.submit(_start_buffer(session, batching, buffer, first)))
-            while printing and (printing[0].done() or len(printing) > _BUFFERS_AHEAD):
+            while printing and (printing[0].done() or (len(printing) - 1) * size > SENTENCES_AHEAD):
                 printing.popleft().result()
         for each in printing:
             each.result()

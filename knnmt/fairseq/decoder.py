@@ -17,13 +17,14 @@ from knnmt.fairseq.generation import Generation
 from knnmt.memory import Memory
 from knnmt.models.model import Model
 from knnmt.models.spec import Floats
+from knnmt.options import Options
 
 if TYPE_CHECKING:
     from knnmt.store import Datastore
 
     Store = Datastore | str | os.PathLike[str]
 
-_SENTENCES_AHEAD = 1024  # submitted beyond the batch that is awaited, so the engine never idles
+SENTENCES_AHEAD = 1024  # submitted beyond the batch that is awaited, so the engine never idles
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Overrides:
     eos: int | None = None
     banned: Sequence[int] = ()
     positions: int | None = None  # stands for the model's longest target
+    caps_at_source: bool = False  # match_source_len without its search strategy
     width: int | None = None  # of the padded batch
     prefix_width: int | None = None
 
@@ -96,7 +98,7 @@ class Decoder:
         for batch in batches:
             pending.append((batch, self.submit(batch, generation)))
             submitted += len(batch)
-            while submitted - len(pending[0][0]) >= _SENTENCES_AHEAD:
+            while submitted - len(pending[0][0]) >= SENTENCES_AHEAD:
                 first, wait = pending.popleft()
                 submitted -= len(first)
                 yield first, wait()
@@ -112,61 +114,60 @@ class Decoder:
         memory = None if self.store is None else self.store.memory()
         if generation.score_reference:
             return self._score(batch, generation, memory, given)
-        searches = self._searches(batch, generation, memory, given)
-        jobs = self.engine.submit(searches)
-        return lambda: [
-            _outputs(search, job.result())[: generation.nbest]
-            for search, job in zip(searches, jobs, strict=True)
-        ]
-
-    def attention(self, outputs: Iterable[Output]) -> list[Floats]:
-        """[target, source] for each output. The search keeps none, so this decodes them again."""
-        return [trace.attention for trace in self.engine.run(each.replay for each in outputs)]
-
-    def _searches(
-        self,
-        batch: Sequence[Sentence],
-        generation: Generation,
-        memory: Memory | None,
-        given: Overrides,
-    ) -> list[Search]:
-        model = self.model
-        width = given.width or max(len(sentence.source) for sentence in batch)
-        positions = min(given.positions or model.max_target_length, model.max_target_length)
-        longest = min(int(generation.max_len_a * width + generation.max_len_b), positions - 1)
-        options = generation.options()
-        beam = min(options.beam, model.vocabulary_size - 1)
-        options = replace(options, beam=beam, nbest=min(options.nbest, beam))
-        if generation.match_source_len:
-            eos = model.tokens.eos if given.eos is None else given.eos
-            lengths = [len(each.source) - each.source.count(eos) for each in batch]
-            longest = min(max(lengths), positions - 1)
-            options = replace(options, nbest=beam, max_length=longest, min_length=0)
-            own_options = [replace(options, min_length=min(each, longest)) for each in lengths]
-        elif generation.min_len > longest:
-            raise InputError(
-                f"min_len ({generation.min_len}) exceeds the length cap ({longest}). "
-                "Raise max_len_b."
-            )
-        else:
-            # fairseq lifts the minimum for the whole batch while any sentence's prefix lasts.
-            prefix_width = given.prefix_width or max(len(each.prefix) for each in batch)
-            shortest = generation.min_len if generation.min_len > prefix_width else 0
-            own_options = [replace(options, min_length=shortest, max_length=longest)] * len(batch)
-        return [
+        eos = self.model.tokens.eos if given.eos is None else given.eos
+        lengths = None
+        if generation.match_source_len or given.caps_at_source:
+            lengths = [len(sentence.source) - sentence.source.count(eos) for sentence in batch]
+        searches = [
             Search(
                 sentence.source,
                 options,
                 memory,
                 prefix=sentence.prefix,
                 start=given.start,
-                eos=given.eos,
+                eos=eos,
                 banned=given.banned,
                 free_eos=generation.match_source_len,
                 stream=sentence.number,
             )
-            for sentence, options in zip(batch, own_options, strict=True)
+            for sentence, options in zip(
+                batch, self._options(batch, generation, given, lengths), strict=True
+            )
         ]
+        jobs = self.engine.submit(searches)
+        return lambda: [
+            _outputs(search, job.result(), lengths[row] if lengths else None)[: generation.nbest]
+            for row, (search, job) in enumerate(zip(searches, jobs, strict=True))
+        ]
+
+    def attention(self, outputs: Iterable[Output]) -> list[Floats]:
+        """[target, source] for each output. The search keeps none, so this decodes them again."""
+        return [trace.attention for trace in self.engine.run(each.replay for each in outputs)]
+
+    def _options(
+        self,
+        batch: Sequence[Sentence],
+        generation: Generation,
+        given: Overrides,
+        lengths: list[int] | None,  # of the sources, where they set the outputs'
+    ) -> list[Options]:
+        model, options = self.model, generation.options()
+        beam = min(options.beam, model.vocabulary_size - 1)
+        options = replace(options, beam=beam, nbest=beam if lengths else min(options.nbest, beam))
+        width = given.width or max(len(sentence.source) for sentence in batch)
+        wanted = max(lengths) if lengths else generation.max_len_a * width + generation.max_len_b
+        positions = min(given.positions or model.max_target_length, model.max_target_length)
+        cap = min(int(wanted), positions - 1)
+        if lengths and generation.match_source_len:
+            return [replace(options, min_length=min(each, cap), max_length=cap) for each in lengths]
+        if generation.min_len > cap:
+            raise InputError(
+                f"min_len ({generation.min_len}) exceeds the length cap ({cap}). Raise max_len_b."
+            )
+        # fairseq lifts the minimum for the whole batch while any sentence's prefix lasts.
+        prefix_width = given.prefix_width or max(len(sentence.prefix) for sentence in batch)
+        shortest = generation.min_len if generation.min_len > prefix_width else 0
+        return [replace(options, min_length=shortest, max_length=cap)] * len(batch)
 
     def _score(
         self,
@@ -202,10 +203,12 @@ class Decoder:
         ]
 
 
-def _outputs(search: Search, hypotheses: list[Hypothesis]) -> list[Output]:
+def _outputs(search: Search, hypotheses: list[Hypothesis], longest: int | None) -> list[Output]:
+    if len(hypotheses) == 1 and search.eos in search.prefix[1 : search.options.max_length]:
+        hypotheses = hypotheses * search.options.beam  # fairseq copies a prefix that ends
     outputs = []
     for tokens, score, token_scores in hypotheses:
-        too_long = search.free_eos and len(tokens) - 1 > search.options.min_length
+        too_long = longest is not None and len(tokens) - 1 > longest
         replay = Force(search.source, tokens, attention=True, start=search.start)
         outputs.append(Output(tokens, -math.inf if too_long else score, token_scores, replay))
     return sorted(outputs, key=lambda output: -output.score)

@@ -103,13 +103,10 @@ class SequenceGenerator:
     ) -> Hypotheses:
         """Up to `beam_size` hypotheses for each sentence, best first. fairseq ignores `models`."""
         generation = freshly_seeded(self._generation().updated({"constraints": constraints}))
-        if self.match_source_len and not generation.match_source_len:
-            # Without its search strategy, fairseq only caps at the batch's longest source.
-            tokens = sample["net_input"]["src_tokens"]
-            longest = int(((tokens != PAD) & (tokens != self.eos)).sum(1).max())
-            generation = replace(generation, max_len_a=0.0, max_len_b=longest)
         start = self.eos if bos_token is None else int(bos_token)
-        given = Overrides(start, self.eos, self._banned, self.max_len or None)
+        given = Overrides(
+            start, self.eos, self._banned, self.max_len or None, self.match_source_len
+        )
         return generate_sample(self._decoder, sample, generation, prefix_tokens, given)
 
     def forward(

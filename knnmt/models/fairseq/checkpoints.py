@@ -26,6 +26,8 @@ def loading(name: object) -> Iterator[None]:
         yield
     except ModelError as error:
         raise ModelError(f'Cannot load "{name}": {error}') from None
+    except (ValueError, TypeError) as error:
+        raise ModelError(f'Cannot load "{name}": a setting has a bad value ({error}).') from error
 
 
 @dataclass(frozen=True)
