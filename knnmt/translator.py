@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, fields
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from knnmt.arrivals import Arrivals
 from knnmt.engine import Engine, Force, Hypothesis, Job, Search, Trace
@@ -20,6 +21,7 @@ from knnmt.mixer import Mixer
 from knnmt.models import Model, load_model
 from knnmt.options import Options
 from knnmt.store import Datastore
+from knnmt.store.cross_source import serving
 from knnmt.store.generation import Generation
 from knnmt.text import Prepared, TextHandler
 
@@ -95,8 +97,7 @@ class Translator:
     ) -> None:
         stores = [each if isinstance(each, Datastore) else Datastore(each) for each in _many(store)]
         self.model = _choose_model(model, source, target, stores[0] if stores else None)
-        for each in stores:
-            each.check(self.model)  # before the weights are packed
+        stores = [serving(each, self.model) for each in stores]  # before the weights are packed
         key = stores[0].key if stores else "ffn_input"
         self.engine = Engine(
             self.model, device=device, precision=precision, threads=threads, key=key
@@ -106,6 +107,7 @@ class Translator:
 
             stores.append(cached_store(files, self.engine))
         self.stores: list[Datastore] = []
+        self._cross_source: WeakKeyDictionary[Datastore, Datastore] = WeakKeyDictionary()
         self._text = TextHandler(self.model)
         self._union: tuple[list[Memory], Memory | None] = [], None
         for each in stores:
@@ -118,8 +120,7 @@ class Translator:
 
     def attach(self, store: Datastore) -> None:
         """Uses one more store from now on."""
-        store.use_engine(self.engine)
-        self.stores.append(store)
+        self.stores.append(self._served(store))
 
     def translate(self, lines: Iterable[str], **settings: Any) -> list[str]:
         """One translation for each line, in order. `settings` are those of `results`."""
@@ -163,7 +164,7 @@ class Translator:
         **options: Any,
     ) -> Iterator[Trace]:
         """Each target token's key, scores and neighbours, with the pair taken as given."""
-        settings, (memory, _) = self.options(**options), self._snapshot(stores)
+        settings, (memory, _) = self.options(**options), self._snapshot(self._chosen(stores))
         encode = self.model.tokenizer
 
         def request(source: str, target: str) -> Force:
@@ -210,10 +211,11 @@ class Translator:
         """Starts translating these lines and returns at once; `collect` waits for each."""
         for number, line in enumerate(lines, first_number + 1):
             _require_text(line, number)
+        stores = self._chosen(stores)
         memory, generations = self._snapshot(stores)
         pending = [Pending(line, options, memory, generations) for line in lines]
         if not (options.exact or options.sampling):
-            for store in reversed(self.stores if stores is None else stores):
+            for store in reversed(stores):
                 for each, stored in zip(pending, store.lookup(lines, contexts), strict=True):
                     each.stored = each.stored if stored is None else stored
         for each in pending:
@@ -310,13 +312,20 @@ class Translator:
             for each in pending:
                 each.cancel()
 
-    def _snapshot(
-        self, stores: Sequence[Datastore] | None
-    ) -> tuple[Memory | None, list[Generation]]:
-        for store in stores or ():
-            if store not in self.stores:
-                store.use_engine(self.engine)
-        generations = [store.generation() for store in (self.stores if stores is None else stores)]
+    def _chosen(self, stores: Sequence[Datastore] | None) -> list[Datastore]:
+        return list(self.stores if stores is None else map(self._served, stores))
+
+    def _served(self, store: Datastore) -> Datastore:
+        if store in self.stores:
+            return store
+        served = self._cross_source.get(store) or serving(store, self.model)
+        served.use_engine(self.engine)
+        if served is not store:
+            self._cross_source[store] = served
+        return served
+
+    def _snapshot(self, stores: Sequence[Datastore]) -> tuple[Memory | None, list[Generation]]:
+        generations = [store.generation() for store in stores]
         memories = [generation.memory for generation in generations]
         if len(memories) < 2:
             return (memories[0] if memories else None), generations

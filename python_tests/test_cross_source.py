@@ -1,0 +1,87 @@
+"""A store that serves another source language with the same target."""
+
+import json
+
+import numpy as np
+import pytest
+from store_helpers import files_of, make_pairs
+from tiny_models import make_t5
+
+from knnmt import Datastore, StoreError, Translator
+
+PAIRS = make_pairs(12)
+SOURCE, TARGET = PAIRS[0]
+SHORT = {"max_length": 8}
+RETRIEVED = {"k": 4, "knn_temperature": 10.0, "knn_weight": 1.0, **SHORT}
+
+
+def make_multilingual(folder, seed=0):
+    path = make_t5(folder, seed) / "config.json"
+    config = json.loads(path.read_text())
+    config["task_specific_params"]["translation_fr_to_de"] = {"prefix": "French to German: "}
+    config["task_specific_params"]["translation_de_to_fr"] = {"prefix": "German to French: "}
+    path.write_text(json.dumps(config))
+    return path.parent
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return make_multilingual(tmp_path_factory.mktemp("multilingual"))
+
+
+@pytest.fixture(scope="module")
+def store(model, tmp_path_factory):
+    path = tmp_path_factory.mktemp("stores") / "en-de"
+    return Datastore.build(path, PAIRS, model=model, source="en", target="de", threads=1)
+
+
+def test_its_entries_vote_but_its_translations_are_not_reused(store):
+    with Translator(store=store, source="fr", threads=1) as french:
+        (result,) = french.results([SOURCE], **RETRIEVED)
+        stored = np.concatenate(french.model.tokenizer.encode_targets([t for _, t in PAIRS]))
+        assert not result.reused
+        assert set(result.sentences[0].hypotheses[0].tokens) <= set(stored.tolist())
+        assert [result.text] != french.translate([SOURCE], stores=[], **SHORT)
+        (explained,) = french.explain([SOURCE], **RETRIEVED)
+        assert any(source in json.dumps(explained.to_json()) for source, _ in PAIRS)
+    assert store.lookup([SOURCE]) == [TARGET]
+
+
+def test_it_can_be_chosen_for_one_call_by_either_language(model, store):
+    with (
+        Translator(store=store.path, source="fr", threads=1) as attached,
+        Translator(model, source="fr", target="de", threads=1) as french,
+        Translator(model, source="en", target="de", threads=1) as english,
+    ):
+        expected = attached.translate([SOURCE], **RETRIEVED)
+        assert expected != [TARGET]
+        for given in (store, attached.store):
+            assert french.translate([SOURCE], stores=[given], **RETRIEVED) == expected
+            assert english.translate([SOURCE], stores=[given]) == [TARGET]
+
+
+def test_languages_are_never_mixed_in_a_store(model, tmp_path):
+    settings = {"model": model, "source": "en", "target": "de", "threads": 1}
+    lent, alone = (Datastore.build(tmp_path / name, PAIRS, **settings) for name in "ab")
+    before = files_of(lent.path)
+    with Translator(store=lent, source="fr", threads=1) as french, lent, alone:
+        with pytest.raises(StoreError, match="are in en"):
+            french.store.add([("Enregistrez le document.", "Speichern.")])
+        with pytest.raises(StoreError, match="are in en"):
+            french.store.remove([SOURCE])
+        assert files_of(lent.path) == before
+
+        # An addition in the store's own language is encoded in that language, and is seen.
+        for each in (lent, alone):
+            each.add([("Save the document.", "Speichern.")])
+        added, expected = (each.generation().columns[-1]["keys"] for each in (lent, alone))
+        np.testing.assert_array_equal(added, expected)
+        assert french.store.memory().size == alone.memory().size
+
+
+def test_another_target_or_other_weights_are_refused(store, tmp_path):
+    for source in ("en", "de"):
+        with pytest.raises(StoreError, match="other weights, vocabulary or languages"):
+            Translator(store=store, source=source, target="fr")
+    with pytest.raises(StoreError, match="other weights"):
+        Translator(make_multilingual(tmp_path, seed=1), store=store, source="fr")
