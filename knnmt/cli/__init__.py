@@ -19,6 +19,8 @@ COMMANDS = {
     "build": "build:build",
     "translate": "translate:translate",
     "explain": "explain:explain",
+    "evaluate": "quality:evaluate",
+    "tune": "quality:tune",
     "add": "edit:add",
     "remove": "edit:remove",
     "info": "info:info",
