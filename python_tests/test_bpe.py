@@ -46,7 +46,8 @@ def test_decoding_joins_pieces():
     assert Bpe([]).decode("Gr@@ üß@@ e an al@@") == "Grüße an al"
 
 
-def test_a_bad_line_is_named(tmp_path):
-    (tmp_path / "codes").write_text("a b\nc\n")
-    with pytest.raises(ModelError, match="line 2"):
+@pytest.mark.parametrize(("text", "cause"), [("a b\nc\n", "line 2"), ("", "no merges")])
+def test_bad_codes_are_refused(tmp_path, text, cause):
+    (tmp_path / "codes").write_text(text)
+    with pytest.raises(ModelError, match=cause):
         Bpe.read(tmp_path / "codes")

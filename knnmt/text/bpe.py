@@ -38,7 +38,9 @@ class Bpe:
         for number, row in rows:
             if len(row) not in (2, 3) or not all(row):
                 raise ModelError(f"{path}, line {number}: expected two symbols to merge.")
-        counted = bool(rows) and len(rows[0][1]) == 3
+        if not rows:
+            raise ModelError(f"{path} holds no merges. Give the codes that the model used.")
+        counted = len(rows[0][1]) == 3
         separate_end = not counted and version in (None, "0.1")
         return cls(((row[0], row[1]) for _, row in rows), separate_end, separator)
 
