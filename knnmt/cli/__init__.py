@@ -21,6 +21,7 @@ COMMANDS = {
     "explain": "explain:explain",
     "evaluate": "quality:evaluate",
     "tune": "quality:tune",
+    "serve": "serve:serve",
     "add": "edit:add",
     "remove": "edit:remove",
     "info": "info:info",

@@ -277,6 +277,11 @@ class Datastore:
             for row in select(database, f"{LIVE} ORDER BY id"):
                 yield row.pair
 
+    def search(self, text: str) -> Iterator[Pair]:
+        """The pairs in use that hold `text` on either side, in any letter case, newest first."""
+        with reporting(self.path):
+            yield from inspection.search_pairs(self.path, text)
+
     def provenance(
         self, entries: ArrayLike, generation: Generation
     ) -> list[inspection.Provenance | None]:

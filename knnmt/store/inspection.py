@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,8 +17,10 @@ from knnmt.store.generation import Generation, open_segment, read_ids, with_curr
 from knnmt.store.integrity import check_database, check_part, has_stamp, stamp, vouch_for_database
 from knnmt.store.manifest import FORMAT_VERSION, Manifest
 from knnmt.store.rows import LIVE, select
+from knnmt.text import normalize
 
 _LISTED_ORIGINS = 100
+_SEARCH_BLOCK = 2048  # pairs
 
 
 class Provenance(NamedTuple):
@@ -105,6 +108,23 @@ def summarize(folder: Path) -> dict[str, Any]:
         }
 
     return with_current_parts(folder, attempt)
+
+
+def search_pairs(folder: Path, text: str) -> Iterator[Pair]:
+    """Reads a block at a time, because commits wait for a reader."""
+    wanted = normalize(text).casefold()
+
+    def holds(side: str) -> bool:
+        return wanted in normalize(side).casefold()
+
+    with reading(folder) as (_, manifest):
+        starts = range(0, manifest.next_pair, _SEARCH_BLOCK)
+    clause = f"id BETWEEN ? AND ? AND {LIVE} AND (holds(source) OR holds(target)) ORDER BY id DESC"
+    for start in reversed(starts):
+        with connect(folder) as database:
+            database.create_function("holds", 1, holds)
+            rows = list(select(database, clause, start, start + _SEARCH_BLOCK - 1))
+        yield from (row.pair for row in rows)
 
 
 def trace_entries(

@@ -1,0 +1,1 @@
+"""`knnmt serve`: LibreTranslate's API, endpoints for the memory, and one page."""
