@@ -155,5 +155,5 @@ def test_a_bad_request_is_named_and_harms_nothing(request_, cause):
 
 
 def test_keys_of_another_width_are_refused(memory):
-    with pytest.raises(InputError, match="width 30.*got 64"):
+    with pytest.raises(InputError, match=r"width 30.*got 64"):
         Engine(random_model(), device="cpu").submit([Search([2], memory=memory)])

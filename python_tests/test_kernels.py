@@ -1,6 +1,7 @@
 """The CPU kernels against NumPy. test_instruction_sets.py runs this file on every other set."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -134,8 +135,6 @@ def test_a_screen_that_is_the_layer_itself_keeps_the_best_token(name):
     log_probs = forward(model, source, found.tokens)["log_probs"]
     history = [0, *found.tokens]
     for step in range(2, min(len(found.tokens), 20)):
-        repeats = [
-            b for a, b in zip(history, history[1 : step + 1], strict=False) if a == history[step]
-        ]
+        repeats = [b for a, b in pairwise(history[: step + 1]) if a == history[step]]
         allowed = np.delete(log_probs[step], [1, *repeats])
         assert log_probs[step, found.tokens[step]] > allowed.max() - 0.1

@@ -95,7 +95,7 @@ def test_stored_translations_are_reused_by_store_and_context(translator, tmp_pat
 
 def test_a_store_of_another_language_is_refused(translator, tiny_t5, tmp_path):
     store = Datastore.build(tmp_path / "store", [("Open", "Offen")], model=translator.engine)
-    with pytest.raises(StoreError, match="en to de.*en to fr"):
+    with pytest.raises(StoreError, match=r"en to de.*en to fr"):
         Translator(store=store, target="fr")
 
 

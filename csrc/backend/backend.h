@@ -44,8 +44,9 @@ struct Transfer {
   size_t bytes;
 };
 
-// What a device may assume of a matrix's inputs.
-enum class Inputs { kAny, kRectified };
+// What a device may assume of a matrix's inputs. Final states give logits, of which only the
+// differences matter.
+enum class Inputs { kAny, kRectified, kFinalStates };
 
 // A queue of work for one thread. Calls may return before their work is done; `download` waits.
 class Stream {

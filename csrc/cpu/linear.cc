@@ -1,5 +1,7 @@
 #include "cpu/linear.h"
 
+#include <utility>
+
 #include "cpu/kernels.h"
 
 namespace knnmt::cpu {
@@ -47,11 +49,9 @@ bool quantize_rows(const LinearOp& op, const PackedMatrix& matrix, Helpers helpe
     size_t used = 0;
     for (int row = first; row < last; ++row) {
       const float* input = op.input + row * width;
-      if (op.norm) {
-        float* normalized = buffers.normalized.reserve(width);
-        simd.normalize(*op.norm, input, normalized);
-        input = normalized;
-      }
+      float* changed = buffers.normalized.reserve(width);
+      if (op.norm) simd.normalize(*op.norm, std::exchange(input, changed), changed);
+      if (matrix.balance) matrix.balance->scale_inputs(std::exchange(input, changed), changed);
       scales[row] = simd.quantize(input, width, bytes + row * depth);
       if (!may_be_sparse) continue;
       uint32_t* own = terms + first * term_stride + used;

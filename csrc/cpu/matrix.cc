@@ -78,6 +78,37 @@ float quantize_weights(const Floats4* row, int depth, int8_t* quantized) {
 
 }  // namespace
 
+ColumnBalance::ColumnBalance(const LinearView& layer)
+    : means_(layer.inputs), sizes_(layer.inputs), inverse_sizes_(layer.inputs) {
+  const size_t width = layer.inputs, stride = layer.outputs / 4096 + 1;  // a sample will do
+  float count = 0;
+  for (size_t row = 0; row < size_t(layer.outputs); row += stride, ++count) {
+    for (size_t i = 0; i < width; ++i) {
+      const float weight = layer.weight[row * width + i];
+      means_[i] += weight;
+      sizes_[i] += weight * weight;
+    }
+  }
+  float typical = 1e-20f;
+  for (size_t i = 0; i < width; ++i) {
+    means_[i] /= count;
+    sizes_[i] = std::sqrt(std::max(sizes_[i] / count - means_[i] * means_[i], 0.f));
+    typical += sizes_[i] / width;
+  }
+  for (size_t i = 0; i < width; ++i) {
+    sizes_[i] = std::max(sizes_[i] / typical, 0.1f);
+    inverse_sizes_[i] = 1 / sizes_[i];
+  }
+}
+
+void ColumnBalance::level_weights(const float* row, float* output) const {
+  for (size_t i = 0; i < means_.size(); ++i) output[i] = (row[i] - means_[i]) * inverse_sizes_[i];
+}
+
+void ColumnBalance::scale_inputs(const float* row, float* output) const {
+  for (size_t i = 0; i < sizes_.size(); ++i) output[i] = row[i] * sizes_[i];
+}
+
 PackedMatrix::PackedMatrix(std::span<const LinearView> parts, Precision precision, Inputs kind,
                            int threads)
     : precision(precision) {
@@ -92,6 +123,7 @@ PackedMatrix::PackedMatrix(std::span<const LinearView> parts, Precision precisio
     }
   }
   outputs = rows.size();
+  if (int8 && kind == Inputs::kFinalStates) balance.emplace(parts[0]);
   depth = int8 ? round_up(inputs, kInputRun) : inputs;
   const int alignment = std::max(kOutputAlignment, sparse ? kernels().sparse_strip : 0);
   padded_outputs = round_up(outputs, alignment);
@@ -108,6 +140,7 @@ PackedMatrix::PackedMatrix(std::span<const LinearView> parts, Precision precisio
     const int first = blocks * thread / threads, last = blocks * (thread + 1) / threads;
     for (int output = first * alignment; output < last * alignment; ++output) {
       output < outputs ? std::copy_n(rows[output], inputs, row) : std::fill_n(row, inputs, 0.f);
+      if (balance) balance->level_weights(row, row);
       int8 ? pack_int8(output, row, quantized.data()) : pack_float(output, row);
     }
   };

@@ -19,13 +19,16 @@ Screen::Screen(const LinearView& down, const LinearView& up, float margin, const
     : down_({&down, 1}, cpu::Precision::kFloat32),
       up_({&up, 1}, cpu::Precision::kInt8),
       margin_(margin),
+      balance_(output),
       rows_(cpu::allocate(size_t(output.outputs) * output.inputs)),
       scales_(output.outputs),
       bias_(output.outputs) {
   if (down.outputs != up.inputs || down.inputs != output.inputs || up.outputs != output.outputs)
     throw std::invalid_argument("expected a screen of the output layer's shape");
+  std::vector<float> level(width());
   for (size_t token = 0; token < scales_.size(); ++token) {
-    scales_[token] = kernels().quantize_signed(output.weight + token * width(), width(),
+    balance_.level_weights(output.weight + token * width(), level.data());
+    scales_[token] = kernels().quantize_signed(level.data(), width(),
                                                static_cast<int8_t*>(rows_.get()) + token * width());
     bias_[token] = output.bias ? output.bias[token] : 0;
   }
@@ -53,7 +56,8 @@ void Screen::select_row(const SelectOp& op, int row, const float* state,
   thread_local cpu::HostScratch<int32_t> token_scratch;
   const cpu::Kernels& simd = kernels();
   const Beam& beam = *op.rows.data[row].beam;
-  float* values = scratch.reserve(vocabulary());  // first the blocks' maxima, then the logits
+  float* query = scratch.reserve(width() + vocabulary());
+  float* values = query + width();  // first the blocks' maxima, then the logits
   int32_t* tokens = token_scratch.reserve(vocabulary() + cpu::kBlock);
 
   // Measured from the best token that may be taken: a banned one could outshine all the others.
@@ -76,7 +80,8 @@ void Screen::select_row(const SelectOp& op, int row, const float* state,
   include(forced_token(beam));
   for (int i = 0; i < beam.rule.k; ++i) include(op.neighbors.from_row(row).tokens[i]);
 
-  simd.dot_rows(state, static_cast<const int8_t*>(rows_.get()), width(), tokens, count, values);
+  balance_.scale_inputs(state, query);
+  simd.dot_rows(query, static_cast<const int8_t*>(rows_.get()), width(), tokens, count, values);
   for (int i = 0; i < count; ++i) values[i] = values[i] * scales_[tokens[i]] + bias_[tokens[i]];
   cpu::select_row(op, row, values, count, tokens);
 }

@@ -24,7 +24,8 @@ class Screen {
 
   cpu::PackedMatrix down_, up_;
   float margin_;
-  Buffer rows_;  // the output layer as int8 [vocabulary, width]
+  cpu::ColumnBalance balance_;
+  Buffer rows_;  // the balanced output layer as int8 [vocabulary, width]
   std::vector<float> scales_, bias_;
 };
 

@@ -31,6 +31,10 @@ Candidate draw_token(const Distribution& distribution, const Beam& beam, int hyp
     pool.resize(rules.top_k);
     rank_tokens(distribution, beam, hypothesis, pool.data(), rules.top_k);
   } else {
+    Candidate best;
+    rank_tokens(distribution, beam, hypothesis, &best, 1);
+    // All tokens this unlikely together have less than a millionth of the best one's probability.
+    const float negligible = best.log_prob + std::log(1e-6f / vocabulary);
     for (int i = 0; i < distribution.voted_count; ++i) {
       const int token = distribution.voted[i].token;
       if (token >= vocabulary && !is_banned(beam, hypothesis, token))
@@ -39,14 +43,9 @@ Candidate draw_token(const Distribution& distribution, const Beam& beam, int hyp
     distribution.write(logits);
     for (const int token : {rules.eos, rules.unk})
       logits[token] = edited(beam, token, logits[token]);
-    // All tokens this unlikely together have less than a millionth of the probability.
-    const float negligible = std::log(1e-6f / vocabulary);
-    for (const float floor : {negligible, -kInfinity}) {
-      for (int token = 0; token < vocabulary; ++token) {
-        if (logits[token] > floor && !is_banned(beam, hypothesis, token))
-          pool.push_back({logits[token], token});
-      }
-      if (!pool.empty()) break;
+    for (int token = 0; token < vocabulary; ++token) {
+      if (logits[token] > negligible && !is_banned(beam, hypothesis, token))
+        pool.push_back({logits[token], token});
     }
     size_t kept = pool.size();
     if (rules.top_p > 0) {

@@ -101,7 +101,7 @@ TransformerWeights::TransformerWeights(const TransformerSpec& spec, const Device
     cross.push_back(layer.cross_attention->value);
   }
   cross_keys_values = load.matrix(cross, decoder.attention_width, encoder.width);
-  output = load.matrix({spec.output}, decoder.embeddings.rows, decoder.width);
+  output = load.matrix({spec.output}, decoder.embeddings.rows, decoder.width, Inputs::kFinalStates);
   if (unknown < 0 || unknown >= output->outputs)
     throw std::invalid_argument("expected an unknown token inside the vocabulary");
 }
