@@ -63,10 +63,9 @@ class Vanilla:
         return self.tokenizer.batch_decode(ordered, skip_special_tokens=True)
 
     def generate(self, sources: list[list[int]], beam: int) -> list[list[int]]:
-        settings = {"early_stopping": True} if beam > 1 else {}  # as fairseq stops
         cap = length_cap(max(map(len, sources)))
         return reference.generate(
-            self.model, sources, self.retrieval, num_beams=beam, max_new_tokens=cap, **settings
+            self.model, sources, self.retrieval, num_beams=beam, max_new_tokens=cap
         )
 
     def batches(self, sources: list[str], targets: list[str]) -> list[tuple[Any, Any]]:
