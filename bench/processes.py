@@ -90,7 +90,9 @@ def pipe(workspace: Workspace, report: Report, split: str, count: int | None) ->
     rows: list[dict[str, Any]] = []
     for size in (max(1, total // 10), total):
         sources, references = workspace.pairs(split, size)
-        outputs, seconds, peak, streamed = through_pipe(_translate_command(workspace), sources)
+        # From a small process, because a child's peak memory starts at its parent's.
+        result, _ = isolated("bench.processes:through_pipe", _translate_command(workspace), sources)
+        outputs, seconds, peak, streamed = result
         rows.append(
             {
                 "system": "knnmt translate, from a pipe",
