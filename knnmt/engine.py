@@ -161,7 +161,7 @@ class Engine:
         if alike not in shared:
             retrieval: tuple[Any, Any] = None, None
             if memory is not None:
-                retrieval = memory.native(options.nprobe), memory.rule.native(options)
+                retrieval = self._device.view(memory, options.nprobe), memory.rule.native(options)
             mixer = None
             if request.mixer is not None:
                 mixer = native_mixer(request.mixer, options, memory, self.model.vocabulary_size)

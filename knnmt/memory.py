@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from knnmt.store.index import Index
 
 # The fewest candidates that are re-ranked by their true distances.
-_FLAT_CANDIDATES = 32
-_INDEX_CANDIDATES = 48
+FLAT_CANDIDATES = 32
+INDEX_CANDIDATES = 48
 
 
 def quantize_keys(keys: Floats) -> tuple[NDArray[np.int8], Floats]:
@@ -52,6 +52,9 @@ class Shard:
 
     segments: Sequence[Segment]
     index: Index | None = None
+    # Only in a shard of corrected terms; see knnmt/store/emphasis.py.
+    replaced_tokens: NDArray[np.int32] | None = None  # [entries]
+    reach: float = 0.0
 
     def __len__(self) -> int:
         return sum(map(len, self.segments))
@@ -63,10 +66,15 @@ class Shard:
         assert self.segments[0].keys is not None
         return int(self.segments[0].keys.shape[1])
 
-    def native(self, removed: NDArray[np.int32], nprobe: int | None) -> tuple[Any, ...]:
-        if self.index:
-            return tuple(self.segments), self.index.finder(nprobe), removed, _INDEX_CANDIDATES
-        return tuple(self.segments), self._flat_finder, removed, _FLAT_CANDIDATES
+    def native(
+        self, removed: NDArray[np.int32], nprobe: int | None, emphasis: bool
+    ) -> tuple[Any, ...]:
+        finder = self.index.finder(nprobe) if self.index else self._flat_finder
+        candidates = INDEX_CANDIDATES if self.index else FLAT_CANDIDATES
+        plain = tuple(self.segments), finder, removed, candidates
+        if self.replaced_tokens is None:
+            return plain
+        return *plain, self.replaced_tokens, self.reach if emphasis else 0.0
 
     @cached_property
     def _flat_finder(self) -> Any:
@@ -81,7 +89,7 @@ class Memory:
         self.rule = rule
         hidden = np.unique(np.asarray(removed, np.int32))
         self.parts = [(shard, hidden) for shard in shards if len(shard)]
-        self._native: dict[int | None, Any] = {}
+        self._native: dict[tuple[int | None, bool], Any] = {}
 
     @classmethod
     def union(cls, memories: Sequence[Memory]) -> Memory:
@@ -94,15 +102,16 @@ class Memory:
     def size(self) -> int:
         return sum(len(shard) for shard, _ in self.parts)
 
-    def native(self, nprobe: int | None = None) -> Any:
-        if nprobe not in self._native:
-            shards = [shard.native(removed, nprobe) for shard, removed in self.parts]
+    def native(self, nprobe: int | None = None, emphasis: bool = True) -> Any:
+        """Without `emphasis`, shards of corrected terms are left out."""
+        if (nprobe, emphasis) not in self._native:
+            shards = [shard.native(removed, nprobe, emphasis) for shard, removed in self.parts]
             width = self.parts[0][0].width if shards else 0
-            self._native.setdefault(nprobe, _core.Memory(shards, width))
-        return self._native[nprobe]
+            self._native.setdefault((nprobe, emphasis), _core.Memory(shards, width))
+        return self._native[nprobe, emphasis]
 
     def search(
         self, queries: ArrayLike, k: int, nprobe: int | None = None
     ) -> tuple[Floats, NDArray[np.int32], NDArray[np.int64]]:
         """Squared distances, tokens and entries, each [rows, k]; inf, -1 and -1 where missing."""
-        return self.native(nprobe).search(np.ascontiguousarray(queries, np.float32), k)
+        return self.native(nprobe, emphasis=False).search(np.ascontiguousarray(queries, np.float32), k)

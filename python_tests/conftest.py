@@ -10,11 +10,32 @@ SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 
 def pytest_generate_tests(metafunc):
-    """A test or fixture that takes `device` runs on each device of this machine."""
+    """A test or fixture that takes `device` runs on each device of this machine.
+
+    Without a GPU, "cuda" is emulated, for all but the tests that load real weights.
+    """
     if "device" in metafunc.fixturenames:
         from knnmt.engine import available_devices
 
-        metafunc.parametrize("device", available_devices(), scope="session")
+        devices = available_devices()
+        heavy = "t5_small" in metafunc.fixturenames or "real_weights" in metafunc.function.__name__
+        if "cuda" not in devices and not heavy:
+            devices.append("cuda-emulated")
+        metafunc.parametrize("device", devices, scope="session", indirect=True)
+
+
+@pytest.fixture(scope="session")
+def device(request):
+    return request.getfixturevalue("cuda") if request.param == "cuda-emulated" else request.param
+
+
+@pytest.fixture(scope="session")
+def cuda():
+    """The device name "cuda", with the GPU or else the emulator behind it."""
+    import emulated_gpu
+
+    with emulated_gpu.installed_if_needed():
+        yield "cuda"
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,10 +1,12 @@
 """knnmt.ops.mix against the same formula in float64."""
 
+import emulated_gpu
 import numpy as np
 import pytest
 import torch
 
-from knnmt import InputError, ops
+from knnmt import InputError, _core, ops
+from knnmt.devices import cuda_module
 
 TYPES = [torch.float32, torch.float16, torch.bfloat16]
 
@@ -43,8 +45,13 @@ def assert_matches(got, wanted):
 
 
 @pytest.fixture
-def place(device):
-    """Moves tensors to where `mix` is to run."""
+def place(device, monkeypatch):
+    """Moves tensors to where `mix` is to run. The emulator works on them where they are."""
+    if device == "cuda" and emulated_gpu.is_installed():
+        monkeypatch.setattr(_core.DenseOp, "run_on_host", lambda op: cuda_module().mix(op, 0, 0))
+        device = "cpu"
+    elif device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA build of torch")
     return lambda *tensors: [tensor.to(device) for tensor in tensors]
 
 
@@ -120,6 +127,37 @@ def test_every_float16_is_widened_exactly(place):
     halves = torch.arange(-(2**15), 2**15).short().view(torch.float16)[None]
     case = place(halves[:, ~halves[0].isnan()], torch.zeros(1, 1), torch.tensor([[-1]]))
     assert torch.equal(ops.mix(*case, 1, 0.5, normalized=True), case[0].float())
+
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs torch and a GPU")
+
+
+@needs_gpu
+def test_cuda_work_runs_on_the_caller_s_stream():
+    logits, *found = (each.cuda() for each in make_case(5, 3001, 16))
+    late = torch.zeros_like(logits)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(10**8)
+        got = ops.mix(late.copy_(logits), *found, 8, 0.6, check=False)
+    torch.cuda.synchronize()
+    assert_matches(got, expected(logits, *found, 8, 0.6))
+
+
+@needs_gpu
+def test_cuda_arrays_of_cupy():
+    cupy = pytest.importorskip("cupy")
+    case = make_case(5, 3001, 16, torch.float16)
+    with cupy.cuda.Stream(non_blocking=True):
+        got = ops.mix(*(cupy.asarray(each.numpy()) for each in case), 8, 0.6).get()
+    assert_matches(torch.from_numpy(got), expected(*case, 8, 0.6))
+
+
+@needs_gpu
+def test_cuda_and_host_arrays_do_not_mix():
+    logits, *found = make_case(5, 50, 4)
+    with pytest.raises(InputError, match="one device"):
+        ops.mix(logits.cuda(), *found, 8, 0.6)
 
 
 READ_ONLY = np.zeros((5, 50), np.float32)

@@ -18,7 +18,7 @@ ModelName = Annotated[
 Source = Annotated[str | None, typer.Option("--from", help="The source language, such as en.")]
 Target = Annotated[str | None, typer.Option("--to", help="The target language, such as de.")]
 Device = Annotated[str, typer.Option(help="auto, cpu or cuda.")]
-Precision = Annotated[str, typer.Option(help="auto, int8 or float32.")]
+Precision = Annotated[str, typer.Option(help="auto, int8 (CPU), bfloat16 (GPU) or float32.")]
 Threads = Annotated[int | None, typer.Option(min=1, help="CPU threads. Default: every core.")]
 Index = Annotated[
     str | None,

@@ -123,7 +123,7 @@ class Index:
         if lists and (nprobe or self.projection is not None):
             parameters = faiss.SearchParametersIVF(nprobe=min(nprobe or lists.nprobe, lists.nlist))
         try:
-            native = _checked_handle(index, parameters)
+            native = checked_handle(index, parameters)
             if self.projection is None:
                 return _core.faiss_finder(native), parameters
             assert parameters is not None
@@ -133,19 +133,23 @@ class Index:
         except RuntimeError as error:
             raise StoreError(
                 f"Cannot search the {type(index).__name__} of Faiss {faiss.__version__} from C++: "
-                f"{_first_line(error)}. Install a Faiss release that the README lists."
+                f"{first_line(error)}. Install a Faiss release that the README lists."
             ) from error
 
 
-def _checked_handle(index: Any, parameters: Any) -> Any:
+def native_handle(index: Any, parameters: Any) -> Any:
+    library = next(m for name, m in list(sys.modules.items()) if name.startswith("faiss._swig"))
+    address = int(parameters.this) if parameters else 0
+    return _core.FaissIndex(library.__file__, int(index.this), address)
+
+
+def checked_handle(index: Any, parameters: Any) -> Any:
     """Faiss promises no ABI, so the core's call must first reproduce Python's."""
     import faiss
 
     if not isinstance(index, faiss.Index):
         raise RuntimeError("it is not a faiss.Index")
-    library = next(m for name, m in list(sys.modules.items()) if name.startswith("faiss._swig"))
-    address = int(parameters.this) if parameters else 0
-    native = _core.FaissIndex(library.__file__, int(index.this), address)
+    native = native_handle(index, parameters)
     queries = np.sin(np.arange(2 * index.d, dtype=np.float32)).reshape(2, -1)
     with _faiss_threads(1):
         expected = index.search(queries, 4, params=parameters)
@@ -160,13 +164,13 @@ def _train_own(segments: Sequence[Segment]) -> Index:
 
     size = sum(map(len, segments))
     lists = max(1, min(2 ** round(math.log2(2 * math.sqrt(size))), size // _SAMPLES_PER_LIST))
-    projection = _principal_axes(np.concatenate(list(_sample(segments, _BLOCK))))
+    projection = _principal_axes(np.concatenate(list(sample_keys(segments, _BLOCK))))
     dimensions = len(projection)
     factory = f"IVF{lists},PQ{dimensions // 2}x4fs"
     faiss_index = faiss.index_factory(dimensions, factory)
     faiss_index.nprobe = _PROBES
     index = Index(faiss_index, f"PCAR{dimensions},{factory}", size, projection)
-    blocks = _sample(segments, max(lists * _SAMPLES_PER_LIST, _BLOCK))
+    blocks = sample_keys(segments, max(lists * _SAMPLES_PER_LIST, _BLOCK))
     faiss_index.train(np.concatenate([index.project(block) for block in blocks]))
     return index
 
@@ -179,11 +183,11 @@ def _train_given(segments: Sequence[Segment], factory: str) -> Index:
     try:
         faiss_index = faiss.index_factory(width, factory)
         if not faiss_index.is_trained:
-            blocks = _sample(segments, _LARGEST_SAMPLE_BYTES // (8 * width))
+            blocks = sample_keys(segments, _LARGEST_SAMPLE_BYTES // (8 * width))
             faiss_index.train(np.concatenate(list(blocks)))
     except RuntimeError as error:
         raise InputError(
-            f"index: Faiss cannot train {factory!r} on {size:,} keys ({_first_line(error)}). "
+            f"index: Faiss cannot train {factory!r} on {size:,} keys ({first_line(error)}). "
             "Leave it out, and the index is chosen from the store's size."
         ) from error
     return replace(Index.from_faiss(faiss_index), description=factory, trained_size=size)
@@ -201,7 +205,7 @@ def _principal_axes(keys: Floats) -> Floats:
     return np.column_stack([weight, -weight @ mean]).astype(np.float32)
 
 
-def _sample(segments: Sequence[Segment], count: int) -> Iterator[Floats]:
+def sample_keys(segments: Sequence[Segment], count: int) -> Iterator[Floats]:
     """About `count` random keys, in blocks."""
     share = min(1, count / sum(map(len, segments)))
     random = np.random.default_rng(0)
@@ -223,5 +227,5 @@ def _faiss_threads(threads: int | None) -> Iterator[None]:
         faiss.omp_set_num_threads(before)
 
 
-def _first_line(error: Exception) -> str:
+def first_line(error: Exception) -> str:
     return str(error).splitlines()[0].rpartition(" failed: ")[2]

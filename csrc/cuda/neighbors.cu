@@ -1,0 +1,165 @@
+// From proposed entries to neighbours: hiding removed pairs, true distances, and the k nearest.
+#include "cuda/best.cuh"
+
+namespace knnmt::cuda {
+namespace {
+
+constexpr int kProposeThreads = 256;
+constexpr int kNeighborThreads = 128;
+
+dim3 warp_blocks(size_t warps) { return dim3(pieces(warps, kNeighborThreads / kWarp)); }
+
+struct Place {
+  const Segment* segment;  // null for an id that the shard does not have
+  int64_t index;
+};
+
+__device__ Place locate(const Entries& entries, int64_t id) {
+  for (int i = 0; id >= 0 && i < entries.segment_count; id -= entries.segments[i++].size) {
+    if (id < entries.segments[i].size) return {entries.segments + i, id};
+  }
+  return {nullptr, 0};
+}
+
+__device__ bool contains(SortedPairs pairs, int32_t pair) {
+  int low = 0;
+  for (int high = pairs.count; low < high;) {
+    const int middle = low + (high - low) / 2;
+    pairs.data[middle] < pair ? low = middle + 1 : high = middle;
+  }
+  return low < pairs.count && pairs.data[low] == pair;
+}
+
+__device__ bool is_usable(const Entries& entries, Place place) {
+  if (!place.segment) return false;
+  if (!entries.removed.count && !entries.excluded.count) return true;
+  const int32_t pair = place.segment->pairs[place.index];
+  return !contains(entries.removed, pair) && !contains(entries.excluded, pair);
+}
+
+__global__ void __launch_bounds__(kProposeThreads) propose_kernel(ProposeOp op) {
+  __shared__ Candidate heads[kProposeThreads];
+  const size_t row = blockIdx.x;
+  const Scores<float> scores(op.scores + row * op.size, op.size);
+  heads[threadIdx.x] = summarize<false>(scores).best;
+  __syncthreads();
+  if (warp() != 0) return;
+  list_best(
+      scores, heads, op.count,
+      [&](int id) { return is_usable(op.entries, locate(op.entries, id)); },
+      [&](int place, Candidate candidate) { op.ids[row * op.count + place] = candidate.token; });
+}
+
+template <int Size, class Key>
+__device__ float partial_distance(const float* query, const Key* key, float scale, int width) {
+  float sum = 0;
+#pragma unroll 4
+  for (int i = lane() * Size; i < width; i += kWarp * Size) {
+    const auto own = load<Size>(query + i);
+    const auto other = load<Size>(key + i);
+#pragma unroll
+    for (int j = 0; j < Size; ++j) {
+      const float gap = own.values[j] - scale * other.values[j];
+      sum += gap * gap;
+    }
+  }
+  return sum;
+}
+
+template <class Key>
+__device__ float squared_distance(const float* query, const Key* key, float scale, int width) {
+  return across_warp(width % 4 ? partial_distance<1>(query, key, scale, width)
+                               : partial_distance<4>(query, key, scale, width),
+                     Sum());
+}
+
+// A warp for each candidate.
+__global__ void measure_kernel(MeasureOp op) {
+  const int own = warp_in_grid(), width = op.entries.width;
+  const size_t row = own / op.count, slot = own % op.count;
+  if (row >= size_t(op.rows)) return;
+  const int64_t id = op.ids[own];
+  const Place place = locate(op.entries, id);
+  Hit hit{kInfinity, -1, -1};
+  if (is_usable(op.entries, place)) {
+    const Segment segment = *place.segment;
+    const float* query = op.queries + row * width;
+    const int32_t token = segment.values[place.index];
+    const int64_t first = place.index * width;
+    const float distance =
+        segment.int8_keys
+            ? squared_distance(query, segment.int8_keys + first, segment.scales[place.index], width)
+        : segment.float_keys ? squared_distance(query, segment.float_keys + first, 1, width)
+                             : fmaxf(op.estimates[own], 0);
+    if (distance < kInfinity && token >= 0) hit = {distance, token, op.entries.first + id};
+  }
+  if (lane() == 0) op.hits[slot * op.rows + row] = hit;
+}
+
+__global__ void shortfall_kernel(ShortfallOp op) {
+  const MeasureOp& measured = op.measured;
+  const size_t row = warp_in_grid(), count = measured.count;
+  if (row >= size_t(measured.rows)) return;
+  int usable = 0;
+  for (size_t slot = lane(); slot < count; slot += kWarp)
+    usable += measured.hits[slot * measured.rows + row].token >= 0;
+  usable = across_warp(usable, Sum());
+  if (lane() == 0) op.is_short[row] = usable < op.k && measured.ids[(row + 1) * count - 1] >= 0;
+}
+
+// A hit's place is the number of hits that come before it.
+__global__ void keep_nearest_kernel(KeepNearestOp op) {
+  const size_t row = blockIdx.x, first = row * op.found.stride;
+  const auto write = [&](int place, const Hit& hit) {
+    op.found.distances[first + place] = hit.distance;
+    op.found.tokens[first + place] = hit.token;
+    op.found.entries[first + place] = hit.entry;
+  };
+  for (int i = op.count + threadIdx.x; i < op.k; i += blockDim.x) write(i, {kInfinity, -1, -1});
+  for (int i = threadIdx.x; i < op.count; i += blockDim.x) {
+    const Hit own = op.hits[size_t(i) * op.rows + row];
+    int place = 0;
+#pragma unroll 8
+    for (int j = 0; j < op.count; ++j) {
+      const Hit other = op.hits[size_t(j) * op.rows + row];
+      const bool earlier = other.entry != own.entry ? other.entry < own.entry : j < i;
+      place += other.distance != own.distance ? other.distance < own.distance : earlier;
+    }
+    if (place < op.k) write(place, own);
+  }
+}
+
+__global__ void read_keys_kernel(ReadKeysOp op) {
+  const Place place = locate(op.entries, op.first + blockIdx.x);
+  const Segment segment = *place.segment;
+  const int64_t width = op.entries.width, first = place.index * width;
+  for (int i = threadIdx.x; i < width; i += blockDim.x) {
+    op.keys[blockIdx.x * width + i] =
+        segment.int8_keys ? segment.int8_keys[first + i] * segment.scales[place.index]
+                          : segment.float_keys[first + i];
+  }
+}
+
+}  // namespace
+
+Launch<ProposeOp> propose(const ProposeOp& op) {
+  return {propose_kernel, dim3(op.rows), kProposeThreads, op};
+}
+
+Launch<MeasureOp> measure(const MeasureOp& op) {
+  return {measure_kernel, warp_blocks(size_t(op.rows) * op.count), kNeighborThreads, op};
+}
+
+Launch<ShortfallOp> find_shortfall(const ShortfallOp& op) {
+  return {shortfall_kernel, warp_blocks(op.measured.rows), kNeighborThreads, op};
+}
+
+Launch<KeepNearestOp> keep_nearest(const KeepNearestOp& op) {
+  return {keep_nearest_kernel, dim3(op.rows), kNeighborThreads, op};
+}
+
+Launch<ReadKeysOp> read_keys(const ReadKeysOp& op) {
+  return {read_keys_kernel, dim3(op.count), kNeighborThreads, op};
+}
+
+}  // namespace knnmt::cuda

@@ -1,0 +1,204 @@
+"""A memory's form on the GPU: its entries, and a Faiss GPU index derived from each CPU index.
+
+Nothing of it is saved, so a store is the same whichever device built it.
+"""
+
+from __future__ import annotations
+
+import logging
+import threading
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from knnmt.devices import cuda_module
+from knnmt.errors import DeviceError
+from knnmt.memory import FLAT_CANDIDATES, INDEX_CANDIDATES, Memory, Shard
+from knnmt.models.spec import Floats
+from knnmt.rule import Rule
+from knnmt.store.index import Index, checked_handle, first_line, native_handle, sample_keys
+
+_BLOCK = 1 << 18  # keys added at a time
+_TRAINING_KEYS = 8192  # only the range of each dimension is learnt
+_FAISS_SCRATCH_BYTES = 384 << 20
+_MOST_PROBES = 2048  # Faiss's limit on the GPU
+_CHECKED_QUERIES = 16
+_NOTHING = np.empty(0, np.int32)
+
+_lock = threading.Lock()
+# Generations share their shards, so an edit moves only the store's small tail to the GPU again.
+_copies: WeakKeyDictionary[Shard, _Copy | None] = WeakKeyDictionary()
+_memories: WeakKeyDictionary[Memory, dict[int | None, Any]] = WeakKeyDictionary()
+
+
+@dataclass
+class _Copy:
+    """A shard on the GPU. Without an index, `matrix` scores every entry; with one, it projects."""
+
+    entries: Any
+    matrix: Any
+    index: Any = None
+    lists: int = 0
+    handles: dict[int | None, tuple[Any, Any]] = field(default_factory=dict)
+
+    def native(self, removed: Any, nprobe: int | None) -> tuple[Any, ...]:
+        if self.index is None:
+            return self.entries, self.matrix, None, removed, FLAT_CANDIDATES, self
+        if nprobe not in self.handles:
+            import faiss
+
+            probes = min(nprobe or 0, self.lists, _MOST_PROBES)
+            parameters = faiss.SearchParametersIVF(nprobe=probes) if probes else None
+            # Only the first is checked: later, a worker may be searching, and Faiss allows one.
+            attach = native_handle if self.handles else checked_handle
+            self.handles[nprobe] = attach(self.index, parameters), parameters
+        return self.entries, self.matrix, self.handles[nprobe][0], removed, INDEX_CANDIDATES, self
+
+
+def on_gpu(memory: Memory, nprobe: int | None, threads: int) -> Any:
+    """The core's handle on a memory. `threads` search whatever has to stay on the host."""
+    with _lock:
+        views = _memories.setdefault(memory, {})
+        if nprobe not in views:
+            shards = [_native(shard, removed, nprobe) for shard, removed in memory.parts]
+            width = memory.parts[0][0].width if shards else 0
+            views[nprobe] = cuda_module().memory(shards, width, threads)
+        return views[nprobe]
+
+
+def _native(shard: Shard, removed: Any, nprobe: int | None) -> tuple[Any, ...]:
+    if shard not in _copies:
+        try:
+            _copies[shard] = _copy_indexed(shard, shard.index) if shard.index else _copy_flat(shard)
+        except RuntimeError as error:  # ours and Faiss's
+            _copies[shard] = None
+            logging.getLogger("knnmt").warning(
+                "%s of the store's entries are searched on the CPU, which is slower: %s",
+                f"{len(shard):,}",
+                first_line(error),
+            )
+    if copy := _copies[shard]:
+        return copy.native(removed, nprobe)
+    return _on_host(shard, removed, nprobe), len(shard), shard.index
+
+
+def _on_host(shard: Shard, removed: Any, nprobe: int | None) -> Any:
+    return Memory([shard], Rule(1), removed).native(nprobe)
+
+
+def _upload(shard: Shard, more_bytes: int) -> Any:
+    """Refuses unless the entries and `more_bytes` leave the model room to work."""
+    arrays = [a for own in shard.segments for a in (own.keys, own.scales, own.values, own.pairs)]
+    needed = more_bytes + sum(array.nbytes for array in arrays if array is not None)
+    name, free, total = cuda_module().inspect_gpu()
+    spare = max(free - total // 8, 0)
+    if needed > spare:
+        raise DeviceError(
+            f"they need {needed / 2**30:.2f} GiB, and the {name} has {spare / 2**30:.2f} to spare."
+        )
+    return cuda_module().Entries(tuple(shard.segments), shard.width)
+
+
+def _matrix(weight: Floats, bias: Floats) -> Any:
+    return cuda_module().Matrix(*(np.ascontiguousarray(a, np.float32) for a in (weight, bias)))
+
+
+def _copy_flat(shard: Shard) -> _Copy:
+    entries = _upload(shard, 2 * len(shard) * (shard.width + 64))
+    keys = np.concatenate([segment.float_keys() for segment in shard.segments])
+    # The nearest key has the highest query . key - |key|^2 / 2.
+    return _Copy(entries, _matrix(keys, -np.einsum("ij,ij->i", keys, keys) / 2))
+
+
+def _copy_indexed(shard: Shard, index: Index) -> _Copy:
+    import faiss
+
+    has_keys = all(segment.keys is not None for segment in shard.segments)
+    derived = index.projection is not None and has_keys
+    if derived:
+        host, projection = _byte_index(shard, index), index.projection
+    else:
+        host, projection = _without_transforms(index)
+    # Each code has an id beside it, and lists grow with some slack.
+    index_bytes = len(shard) * (host.code_size + 8) * 3 // 2
+    entries = _upload(shard, index_bytes + _FAISS_SCRATCH_BYTES)
+    matrix = None if projection is None else _matrix(projection[:, :-1], projection[:, -1])
+    lists = host.nlist if isinstance(host, faiss.IndexIVF) else 0
+    copy = _Copy(entries, matrix, _clone_to_gpu(host), lists)
+    for start in range(0, len(shard) if derived else 0, _BLOCK):
+        copy.index.add(entries.project(matrix, start, min(_BLOCK, len(shard) - start)))
+    _check(shard, copy, has_keys)
+    return copy
+
+
+def _byte_index(shard: Shard, index: Index) -> Any:
+    """FastScan has no GPU form. This empty index has its lists, and a byte for each dimension."""
+    import faiss
+
+    own = index.faiss_index
+    derived = faiss.index_factory(own.d, f"IVF{own.nlist},SQ8")
+    derived.quantizer.add(own.quantizer.reconstruct_n(0, own.nlist))
+    derived.nprobe = min(own.nprobe, _MOST_PROBES)
+    derived.train(index.project(np.concatenate(list(sample_keys(shard.segments, _TRAINING_KEYS)))))
+    return derived
+
+
+def _without_transforms(index: Index) -> tuple[Any, Floats | None]:
+    """Faiss applies OPQ and PCA on the host, so they become one projection that we apply."""
+    import faiss
+
+    inner, projection = index.faiss_index, index.projection
+    if isinstance(inner, faiss.IndexPreTransform) and projection is None:
+        # An affine map is known from what it makes of zero and of the unit vectors.
+        images = np.eye(inner.d + 1, inner.d, dtype=np.float32)
+        for place in range(inner.chain.size()):
+            transform = faiss.downcast_VectorTransform(inner.chain.at(place))
+            if not isinstance(transform, faiss.LinearTransform):
+                raise DeviceError(f"the index's {type(transform).__name__} has no GPU form.")
+            images = transform.apply(images)
+        projection = np.vstack([images[:-1] - images[-1], images[-1]]).T
+        inner = faiss.downcast_index(inner.index)
+    kinds = "Flat", "FlatL2", "IVFFlat", "IVFPQ", "IVFScalarQuantizer"
+    if type(inner).__name__.removeprefix("Index") not in kinds:
+        raise DeviceError(f"Faiss has no GPU form of {type(inner).__name__}.")
+    if getattr(inner, "nprobe", 0) > _MOST_PROBES:
+        raise DeviceError(f"Faiss probes at most {_MOST_PROBES} lists on the GPU.")
+    return inner, projection
+
+
+def _clone_to_gpu(host: Any) -> Any:
+    import faiss
+
+    if not hasattr(faiss, "StandardGpuResources"):
+        raise DeviceError("this Faiss has no GPU support. Replace faiss-cpu with faiss-gpu.")
+    # Each index has resources of its own, so that making one never disturbs another's search.
+    resources = faiss.StandardGpuResources()
+    resources.setTempMemory(_FAISS_SCRATCH_BYTES)
+    resources.setPinnedMemory(0)
+    resources.setDefaultStream(0, faiss.cast_integer_to_cudastream_t(cuda_module().faiss_stream()))
+    options = faiss.GpuClonerOptions()
+    options.use_cuvs = False
+    # From 56 codes up, only float16 lookup tables fit in shared memory.
+    options.useFloat16 = isinstance(host, faiss.IndexIVFPQ) and host.pq.M >= 56
+    index = faiss.index_cpu_to_gpu(resources, 0, host, options)
+    if not isinstance(index, faiss.GpuIndex):
+        raise DeviceError(f"Faiss has no GPU form of {type(host).__name__}.")
+    index.referenced_objects = [resources]
+    return index
+
+
+def _check(shard: Shard, copy: _Copy, has_keys: bool) -> None:
+    """The whole GPU search must find about as near a neighbour as the CPU's does."""
+    if has_keys:
+        queries = np.concatenate(list(sample_keys(shard.segments, _CHECKED_QUERIES)))
+    else:
+        shape = _CHECKED_QUERIES, shard.width
+        queries = np.random.default_rng(0).standard_normal(shape, np.float32)
+    gpu = cuda_module().memory([copy.native(_NOTHING, None)], shard.width, 1)
+    found, expected = (
+        each.search(queries, 1)[0] for each in (gpu, _on_host(shard, _NOTHING, None))
+    )
+    if np.mean(found <= 1.1 * expected + 1e-3) < 0.5:
+        raise DeviceError("the GPU index misses neighbours that the CPU's finds.")
