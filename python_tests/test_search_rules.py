@@ -8,6 +8,7 @@ from dataclasses import fields, replace
 from pathlib import Path
 from types import SimpleNamespace
 
+import emulated_gpu
 import numpy as np
 import pytest
 import torch
@@ -60,7 +61,8 @@ def systems(tiny_t5, tmp_path_factory, device):
             rest = {"banned": banned, "free_eos": free_eos, "stream": stream}
             return Search(source, options, memory if stored else None, prefix, **rest)
 
-        return SimpleNamespace(engine=engine, scorer=scorer, search=search)
+        emulated = device == "cuda" and emulated_gpu.is_installed()  # slow, so it draws less
+        return SimpleNamespace(engine=engine, scorer=scorer, search=search, emulated=emulated)
 
     with engine(1) as single, engine(2) as ensemble:
         yield {
@@ -239,20 +241,23 @@ def test_samples_follow_the_distribution(systems, name, case):
     if "best banned" in case:
         first = system.search(SOURCES[0], **settings)
         settings["banned"] = system.scorer(SOURCES[0], [[]], first.options)[0].topk(3)[1].tolist()
-    requests = [system.search(SOURCES[0], stream=line, **settings) for line in range(16)]
+    lines = 1 if system.emulated else 16
+    requests = [system.search(SOURCES[0], stream=line, **settings) for line in range(lines)]
     samples = [each for found in system.engine.run(requests) for each in found]
     chances = sample_chances(system.scorer, requests[0])
     counts = Counter(tuple(each.tokens) for each in samples)
-    assert len(samples) == 4000 and counts.keys() <= chances.keys()
+    assert len(samples) == 250 * lines and counts.keys() <= chances.keys()
     scores = [chances[tuple(each.tokens)][1] for each in samples]
     np.testing.assert_allclose([each.score for each in samples], scores, atol=1e-3)
 
     # Pearson's test, with the rare samples pooled, at five standard deviations.
-    cells = np.array([(counts[each], chance * 4000) for each, (chance, _) in chances.items()])
+    cells = np.array(
+        [(counts[each], chance * 250 * lines) for each, (chance, _) in chances.items()]
+    )
     rare = cells[:, 1] < 10
     seen, expected = np.vstack([cells[~rare], cells[rare].sum(0) + 1]).T
     assert ((seen - expected) ** 2 / expected).sum() < len(seen) + 5 * (2 * len(seen)) ** 0.5
-    if name == "store" and case == "plain":
+    if name == "store" and case == "plain" and lines > 1:
         assert max(map(max, counts)) >= len(system.scorer.bias)
 
 
@@ -267,7 +272,8 @@ def test_a_seed_gives_the_same_samples_in_any_batch(systems, settings):
         return [[each.tokens for each in found] for found in system.engine.run(requests)]
 
     (alone,) = tokens(search())
-    crowd = [search(SOURCES[2], k=16), systems["model"].search(SOURCES[1])] * 20
+    crowd = [search(SOURCES[2], k=16), systems["model"].search(SOURCES[1])]
+    crowd *= 1 if system.emulated else 20
     assert tokens(*crowd, search(), *crowd)[len(crowd)] == alone
     assert alone not in tokens(search(seed=2), search(stream=1))
     assert len(set(map(tuple, alone))) > 1

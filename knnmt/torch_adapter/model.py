@@ -90,8 +90,7 @@ def _fingerprint(adapter: Adapter, tokenizer: Tokenizer, tokens: SpecialTokens) 
     probed = tokenizer.encode_sources([_PROBE]), tokenizer.encode_targets([_PROBE])
     vocabulary = getattr(tokenizer, "vocabulary", "")
     digest = xxh3_128(repr([vocabulary, probed, tokens.start, adapter.key_width]).encode())
-    for name, value in adapter.state_dict().items():
-        digest.update(name.encode())
+    for value in adapter.state_dict().values():  # not the names, which libraries change
         if isinstance(value, torch.Tensor):
             plain = value.dequantize() if value.is_quantized else value
             digest.update(plain.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)

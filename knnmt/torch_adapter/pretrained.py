@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -35,6 +36,9 @@ class TransformersAdapter(Adapter):
         super().__init__()
         self.module, self._pad = module.eval(), tokens.pad
         self._key = find_key_module(module, key)
+        # transformers is renaming this argument, and the output of the same name.
+        takes = inspect.signature(module.forward).parameters
+        self._cache = "cache" if "cache" in takes else "past_key_values"
         self.source_vocabulary_size = len(module.get_input_embeddings().weight)
         self._measure(tokens)
 
@@ -54,7 +58,7 @@ class TransformersAdapter(Adapter):
             state.cache.reorder_cache(parents)
         state = State(encoded, state.mask[parents], state.cache)
         keys, output = self._decode(state, tokens[:, None], use_cache=True)
-        return Step(state._replace(cache=output.past_key_values), keys[:, 0], output.logits[:, 0])
+        return Step(state._replace(cache=output[self._cache]), keys[:, 0], output.logits[:, 0])
 
     def force(self, sources: list[Ids], inputs: list[Ids], logits: bool, attention: bool) -> Step:
         keys, output = self._decode(
@@ -78,7 +82,7 @@ class TransformersAdapter(Adapter):
                 encoder_outputs=state.encoded,
                 attention_mask=state.mask,
                 decoder_input_ids=inputs.to(self.module.device),
-                past_key_values=state.cache,
+                **{self._cache: state.cache},
                 **settings,
             )
         if watcher.keys is None:
