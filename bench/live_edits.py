@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from statistics import median, quantiles
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from bench import ours
 from bench.report import Report
@@ -70,15 +70,16 @@ def words(text: str) -> set[str]:
 
 def latency(workspace: Workspace, report: Report, translator: Translator, split: str) -> None:
     pairs = list(zip(*workspace.pairs(split, 301), strict=True))
+    (store,) = translator.stores
     adding, visible = [], []
     for pair in pairs:  # enough to overflow the tail, so some run beside re-indexing
         start = time.perf_counter()
-        translator.store.add([pair])
+        store.add([pair])
         adding.append(1000 * (time.perf_counter() - start))
-        translator.store.memory()
+        store.memory()
         visible.append(1000 * (time.perf_counter() - start))
-    translator.store.remove(pairs)
-    translator.store.maintain()
+    store.remove(pairs)
+    store.maintain()
     report.check("ms to add one pair, median", median(adding), "at most", 50)
     report.check("ms to add one pair, 99th percentile", quantiles(adding, n=100)[-1])
     report.check("ms until it is also loaded for searching, median", median(visible))
@@ -107,12 +108,13 @@ def term_cases(workspace: Workspace, translator: Translator, split: str) -> Iter
 
 
 def terms(workspace: Workspace, report: Report, translator: Translator, split: str) -> None:
+    (store,) = translator.stores
     spread = restored = 0
     cases = list(islice(term_cases(workspace, translator, split), 100))
     for case in cases:
-        translator.store.add([case.corrected])
+        store.add([case.corrected])
         spread += case.term in translator.translate([case.similar])[0]
-        translator.store.remove([case.corrected])
+        store.remove([case.corrected])
         restored += translator.translate([case.similar]) == [case.before]
     name = f"% of {len(cases)} similar sentences"
     report.check(f"{name} that take the corrected term", 100 * spread / len(cases), "at least", 70)
@@ -129,7 +131,11 @@ def kills(report: Report, count: int = 200) -> None:
 
 def grown(workspace: Workspace, report: Report, scratch: Path, split: str) -> None:
     pairs = list(zip(*workspace.pairs("train"), strict=True))
-    settings = {"model": workspace.model, "source": "en", "target": workspace.target}
+    settings: dict[str, Any] = {
+        "model": workspace.model,
+        "source": "en",
+        "target": workspace.target,
+    }
     with Datastore.build(scratch / "grown", pairs[:10], **settings) as store:
         done = 10
         while done < len(pairs):  # each addition is a fiftieth of the store
@@ -137,7 +143,7 @@ def grown(workspace: Workspace, report: Report, scratch: Path, split: str) -> No
             store.add(pairs[done : done + step])
             done += step
     sources, references = workspace.pairs(split)
-    rows = []
+    rows: list[dict[str, Any]] = []
     for name, path in [("built at once", workspace.our_store), ("grown", store.path)]:
         log(f"{name}: {Datastore(path).info()['index']}")
         translator = Translator(store=path, device="cpu")

@@ -29,13 +29,13 @@ class Device(NamedTuple):
     window: int  # requests that keep it busy
     native: Any
 
-    def view(self, memory: Memory, nprobe: int | None) -> Any:
+    def view(self, memory: Memory, nprobe: int | None, emphasis: bool = True) -> Any:
         """The form of a memory that this device searches."""
         if self.name == "cpu":
-            return memory.native(nprobe)
+            return memory.native(nprobe, emphasis)
         from knnmt.store.gpu_index import on_gpu
 
-        return on_gpu(memory, nprobe, self.threads)
+        return on_gpu(memory, nprobe, self.threads, emphasis)
 
 
 def cuda_module() -> Any:

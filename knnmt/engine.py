@@ -161,7 +161,9 @@ class Engine:
         if alike not in shared:
             retrieval: tuple[Any, Any] = None, None
             if memory is not None:
-                retrieval = self._device.view(memory, options.nprobe), memory.rule.native(options)
+                emphasis = not options.exact and options.knn_weight is None  # not the paper's rule
+                view = self._device.view(memory, options.nprobe, emphasis)
+                retrieval = view, memory.rule.native(options)
             mixer = None
             if request.mixer is not None:
                 mixer = native_mixer(request.mixer, options, memory, self.model.vocabulary_size)

@@ -163,7 +163,7 @@ class Explainer:
         """Entries are numbered through one store after another."""
         found, first = {}, 0
         for store, generation in zip(self.stores, translation.generations, strict=True):
-            size = sum(len(columns["pairs"]) for columns in generation.columns)
+            size = generation.memory.size
             own = [entry - first for entry in entries if first <= entry < first + size]
             for entry, provenance in zip(own, store.provenance(own, generation), strict=True):
                 found[first + entry] = store, provenance

@@ -114,4 +114,6 @@ class Memory:
         self, queries: ArrayLike, k: int, nprobe: int | None = None
     ) -> tuple[Floats, NDArray[np.int32], NDArray[np.int64]]:
         """Squared distances, tokens and entries, each [rows, k]; inf, -1 and -1 where missing."""
-        return self.native(nprobe, emphasis=False).search(np.ascontiguousarray(queries, np.float32), k)
+        return self.native(nprobe, emphasis=False).search(
+            np.ascontiguousarray(queries, np.float32), k
+        )

@@ -204,13 +204,13 @@ def test_lookup_prefers_context_then_correction_then_date_then_the_commonest(tmp
         Pair("dated", "ohne Datum"),
         Pair("open", "Öffnen", "menu", old),
         Pair("open", "offen", "state", new),
-        Pair("café\nnoir", "Kaffee"),
+        Pair("café\nnoir", "Cafe\u0301"),
         Pair("made up", "erfunden", synthetic=True),
     ]
     random.Random(0).shuffle(pairs)
     store = build(tmp_path / "s", pairs, engine)
     sources = ["common", "dated", "cafe\u0301\r\nnoir", "made up", "Common", "\ud800"]
-    assert store.lookup(sources) == ["oft", "neu", "Kaffee", None, None, None]
+    assert store.lookup(sources) == ["oft", "neu", "Café", None, None, None]
     assert store.lookup(["open"] * 3, ["menu", "state", None]) == ["Öffnen", "offen", "offen"]
 
     store.add([("open", "Aufmachen")])

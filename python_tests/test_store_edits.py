@@ -17,11 +17,13 @@ from store_helpers import (
 )
 
 import knnmt.store.upkeep
+from knnmt import Translator
 from knnmt.engine import Force
 from knnmt.errors import InputError
 from knnmt.pair import Pair
 from knnmt.rule import Rule
 from knnmt.store import Datastore
+from knnmt.store.calibration import cautious_rule
 from knnmt.store.index import FLAT_LIMIT
 
 BASE = make_pairs(400)
@@ -89,6 +91,49 @@ def test_corrections_can_be_taken_back_after_reindexing(store, engine, corrected
 
     assert texts(store) == Counter(BASE)
     assert_entries_match_pairs(store, engine.model)
+
+
+@pytest.fixture(scope="module")
+def messages(t5_small, engine, tmp_path_factory):
+    """A store that says "Datei" for file again and again."""
+    verbs = {"open": "geöffnet", "read": "gelesen", "save": "gespeichert", "find": "gefunden"}
+    kinds = {"": "", "old ": "alte ", "new ": "neue ", "last ": "letzte ", "first ": "erste "}
+    pairs = [
+        (f"Cannot {verb} the {kind}file.", f"Die {art}Datei kann nicht {done} werden.")
+        for verb, done in verbs.items()
+        for kind, art in kinds.items()
+    ]
+    return Datastore.build(
+        tmp_path_factory.mktemp("messages"), pairs, model=t5_small, threads=1
+    ).path
+
+
+@pytest.mark.parametrize("verb", ["open", "load"])  # the store has the source, or does not
+def test_a_corrected_term_spreads_to_similar_sentences_only(messages, tmp_path, verb):
+    lines = ["Cannot open the next file.", "Cannot open the old window.", "The weather is fine."]
+    done = {"open": "geöffnet", "load": "geladen"}[verb]
+    correction = f"Cannot {verb} the old file.", f"Die alte Akte kann nicht {done} werden."
+    with Translator(store=shutil.copytree(messages, tmp_path / "s"), threads=1) as translator:
+        store = translator.store
+        store.save_rule(cautious_rule(230.0))
+        before = translator.translate(lines)
+        assert "Datei" in before[0]
+        expected = [before[0].replace("Datei", "Akte"), *before[1:]]
+
+        store.add([correction])
+        assert translator.translate(lines) == expected
+        assert "Datei" in translator.translate(lines[:1], exact=True)[0]
+
+        store.thin(lambda entries: np.ones(len(entries), bool))  # moves it out of the tail
+        reopened = Datastore(store.path)
+        assert translator.translate(lines, stores=[reopened]) == expected
+        generation = reopened.generation()
+        (last,) = reopened.provenance([generation.memory.size - 1], generation)
+        assert last.pair[:2] == correction
+
+        store.remove([correction])
+        store.maintain()
+        assert translator.translate(lines) == before
 
 
 def test_a_pair_dated_before_the_stored_one_corrects_nothing(store):

@@ -2,29 +2,15 @@
 #include <future>
 
 #include "bindings/bindings.h"
+#include "bindings/segment.h"
 #include "retrieval/memory.h"
 #include "retrieval/mixing.h"
 
 namespace knnmt {
 namespace {
 
-Segment read_segment(py::handle segment, int width) {
-  const auto values = borrow<int32_t>(segment.attr("values"), "values", {-1});
-  const py::ssize_t size = values.size();
-  Segment native{size,          nullptr,
-                 nullptr,       nullptr,
-                 values.data(), borrow<int32_t>(segment.attr("pairs"), "pairs", {size}).data()};
-  const py::object keys = segment.attr("keys");
-  if (py::isinstance<Array<int8_t>>(keys)) {
-    native.int8_keys = borrow<int8_t>(keys, "keys", {size, width}).data();
-    native.scales = borrow<float>(segment.attr("scales"), "scales", {size}).data();
-  } else if (!keys.is_none()) {
-    native.float_keys = borrow<float>(keys, "keys", {size, width}).data();
-  }
-  return native;
-}
-
-// Each shard is (segments, finder, removed pairs, candidates).
+// Each shard is (segments, finder, removed pairs, candidates), and may go on with
+// (replaced tokens, reach).
 std::unique_ptr<Memory> read_memory(const py::list& shards, int width) {
   std::vector<Shard> native;
   for (const py::handle each : shards) {
@@ -33,9 +19,18 @@ std::unique_ptr<Memory> read_memory(const py::list& shards, int width) {
     native.push_back({{},
                       shard[1].cast<std::shared_ptr<Finder>>(),
                       {removed.data(), size_t(removed.size())},
-                      shard[3].cast<int>()});
+                      shard[3].cast<int>(),
+                      {},
+                      0});
     for (const py::handle segment : shard[0])
       native.back().segments.push_back(read_segment(segment, width));
+    if (shard.size() > 4) {
+      py::ssize_t size = 0;
+      for (const Segment& segment : native.back().segments) size += segment.size;
+      const auto replaced = borrow<int32_t>(shard[4], "replaced tokens", {size});
+      native.back().replaced_tokens = {replaced.data(), size_t(size)};
+      native.back().reach = shard[5].cast<float>();
+    }
   }
   return std::make_unique<HostMemory>(std::move(native), width);
 }

@@ -5,6 +5,7 @@
 
 #include "backend/portable.h"
 #include "cpu/kernels.h"
+#include "retrieval/emphasis.h"
 
 namespace knnmt {
 namespace {
@@ -47,7 +48,9 @@ class ShardSearch {
         shard_.finder->find(key, 1, more, more_distances.data(), more_ids.data());
         enough = gather(more_distances.data(), more_ids.data(), more);
       }
+      const size_t before = hits[row].size();
       rerank(key, hits[row]);
+      if (!shard_.replaced_tokens.empty()) emphasize(hits[row], before);
     }
   }
 
@@ -106,6 +109,23 @@ class ShardSearch {
       }
       if (distance < kInfinity && segment->values[index] >= 0)
         hits.push_back({distance, segment->values[index], first_entry_ + id});
+    }
+  }
+
+  // Applies Shard::replaced_tokens to the hits from `first` on.
+  void emphasize(std::vector<Hit>& hits, size_t first) const {
+    const auto own = hits.begin() + first;
+    const int32_t usual = first ? std::min_element(hits.begin(), own)->token : -1;
+    Hit best{shard_.reach, -1, -1};
+    for (const Hit& hit : std::span(own, hits.end())) {
+      const int32_t replaced = shard_.replaced_tokens[hit.entry - first_entry_];
+      if (correction_applies(usual, replaced, hit.token)) best = std::min(best, hit);
+    }
+    best.distance *= kCorrectionDistanceShare;
+    if (best.entry < 0) {
+      hits.resize(first);
+    } else {
+      hits.assign(query_.k, best);
     }
   }
 

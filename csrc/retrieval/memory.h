@@ -23,6 +23,11 @@ struct Shard {
   std::shared_ptr<Finder> finder;
   std::span<const int32_t> removed_pairs;  // sorted
   int candidates;                          // the fewest to re-rank
+  // Only in a shard of corrected terms, which follows the others: the token that each entry
+  // replaces. An entry applies if it is within `reach`, and the nearest neighbour so far has that
+  // token or the entry's own. The nearest that applies is brought close and takes all k places.
+  std::span<const int32_t> replaced_tokens;
+  float reach;
 };
 
 struct Query {

@@ -39,8 +39,8 @@ def _rows(fields: dict[str, Any]) -> list[tuple[str, str]]:
     return [
         ("model", fields["model"] + revision),
         ("languages", f"{fields['source']} to {fields['target']}"),
-        with_notes("pairs", synthetic_pairs="synthetic", replaced_pairs="more were replaced"),
-        with_notes("entries", recent_entries="recent", dead_entries="more await compaction"),
+        with_notes("pairs", synthetic_pairs="synthetic", replaced_pairs="more replaced"),
+        with_notes("entries", recent_entries="recent", dead_entries="more awaiting compaction"),
         ("keys", f"{fields['key']}, width {fields['key_width']}, {fields['key_dtype']}"),
         ("index", fields["index"]),
         ("rule", fields["rule_state"]),

@@ -208,6 +208,7 @@ class Datastore:
                 self.path,
                 self._opened,
                 self._get_encoder,
+                self.generation,
                 pairs,
                 correction=correction,
                 threads=self._upkeep.threads,
@@ -249,8 +250,15 @@ class Datastore:
         with reporting(self.path):
             self._upkeep.run(wait=True)
 
-    def compact(self) -> None:
-        """Frees the space of removed and replaced pairs, and erases their text for good."""
+    def compact(self, entries: int | str | None = None, progress: Progress | None = None) -> None:
+        """Frees the space of removed and replaced pairs, and erases their text for good.
+
+        Given a number of `entries`, or a share such as "50%", it keeps only so many of them.
+        """
+        if entries is not None:
+            from knnmt.store.thinning import thin
+
+            thin(self, entries, progress)
         with reporting(self.path):
             needs_encoding = housekeeping.compact(self._upkeep)
         if needs_encoding:

@@ -15,9 +15,11 @@ from knnmt.pair import Pair
 from knnmt.store.build import Progress
 from knnmt.store.commit import new_parts, writing
 from knnmt.store.database import connect, create_tables, reading, scratch
+from knnmt.store.emphasis import MOST_ENTRIES, MOST_NEW_SOURCES, find_terms
 from knnmt.store.encoder import Encoder, warn_of_skipped
+from knnmt.store.generation import Generation
 from knnmt.store.index import FLAT_LIMIT
-from knnmt.store.manifest import Manifest
+from knnmt.store.manifest import Emphasis, Manifest
 from knnmt.store.matching import by_context, date_order, live_rows, settle
 from knnmt.store.rows import (
     PairLike,
@@ -88,6 +90,22 @@ def _numbered(blocks: Iterable[Entries], first: int) -> Iterator[Entries]:
         yield entries
 
 
+def _new_terms(
+    folder: Path, staged: sqlite3.Connection, encoder: Encoder, generation: Callable[[], Generation]
+) -> list[Emphasis]:
+    rows = list(select(staged, "correction ORDER BY id"))
+    with connect(folder) as database:
+        replacing = {
+            row.id
+            for row in rows
+            for held in by_context(live_rows(database, row.source_key))[row.context]
+            if held.target_key != row.target_key
+        }
+    if len(rows) > MOST_NEW_SOURCES:
+        rows = [row for row in rows if row.id in replacing]
+    return find_terms(encoder, generation(), rows, replacing) if rows else []
+
+
 def take_tail(blocks: Iterator[Entries]) -> tuple[list[Entries], bool]:
     """The first blocks, and whether they are all there is and few enough for the tail."""
     taken, size = [], 0
@@ -103,6 +121,7 @@ def add(
     folder: Path,
     opened: Manifest,
     encoder: Callable[[], Encoder],
+    generation: Callable[[], Generation],
     pairs: Iterable[PairLike],
     *,
     correction: bool,
@@ -143,11 +162,14 @@ def add(
                     store_rows(database, manifest, first)
                     manifest.shards += shards
         elif kept:
+            terms = _new_terms(folder, staged, encoder(), generation)
             with writing(folder, opened.identity) as (database, manifest):
                 first = reserve_ids(manifest)
                 store_rows(database, manifest, first)
                 for entries in _numbered(head, first):
                     append_to_tail(database, entries)
+                manifest.emphasized += [each._replace(pair=first + each.pair) for each in terms]
+                del manifest.emphasized[:-MOST_ENTRIES]
     warn_of_skipped(counts)
     report = AddReport(kept, counts["replaced"], given - kept, counts["blank"], counts["too_long"])
     return report, not fits_tail
@@ -165,6 +187,8 @@ def delete_rows(database: sqlite3.Connection, manifest: Manifest, rows: list[Row
         else:
             database.execute("INSERT OR IGNORE INTO masked VALUES (?)", (row.id,))
     manifest.pair_rows -= len(rows)
+    gone = {row.id for row in rows}
+    manifest.emphasized = [each for each in manifest.emphasized if each.pair not in gone]
     for key in {row.source_key for row in rows}:
         settle(database, key)
 

@@ -18,10 +18,20 @@ from knnmt.store.database import DamageError, reading
 from knnmt.store.files import PARTS
 from knnmt.store.index import FLAT_LIMIT, Index
 from knnmt.store.integrity import check_part
-from knnmt.store.manifest import Manifest, Part, ShardRecord
-from knnmt.store.segments import Columns, as_segment, map_segment, read_tail, split_columns
+from knnmt.store.manifest import Emphasis, Manifest, Part, ShardRecord
+from knnmt.store.segments import (
+    Columns,
+    as_segment,
+    entry_type,
+    map_segment,
+    read_tail,
+    split_columns,
+)
 
 Result = TypeVar("Result")
+Terms = dict[Emphasis, bytes]  # a packed entry for each
+
+_TERM_REACH = 3.0  # times the rule's scale
 
 
 @dataclass(frozen=True)
@@ -30,22 +40,35 @@ class Generation:
     shards: list[Shard]  # the manifest's, then the tail
     columns: list[Columns]  # of every segment, in the order of the entries' numbers
     removed: NDArray[np.int32]  # pairs whose entries must not be retrieved
+    terms: Terms  # copies of the emphasised entries, which are numbered last
 
     @cached_property
     def memory(self) -> Memory:
-        return Memory(self.shards, Rule.from_json(self.manifest.rule), self.removed)
+        rule, shards = Rule.from_json(self.manifest.rule), list(self.shards)
+        if self.terms:
+            replaced = np.array([each.replaced_token for each in self.terms], np.int32)
+            segments = list(map(as_segment, self._term_columns))
+            shards.append(Shard(segments, None, replaced, _TERM_REACH * rule.scale))
+        return Memory(shards, rule, self.removed)
+
+    @cached_property
+    def _term_columns(self) -> list[Columns]:
+        entries = np.frombuffer(b"".join(self.terms.values()), entry_type(self.manifest))
+        return [split_columns(entries)]
+
+    def read(self, name: str, entries: NDArray[Any]) -> NDArray[np.int32]:
+        """The values, pairs or positions of these entry numbers; -1 where there is none."""
+        found, start = np.full(entries.shape, -1, np.int32), 0
+        for columns in self.columns + self._term_columns:
+            end = start + len(columns[name])
+            here = (entries >= start) & (entries < end)
+            found[here] = columns[name][entries[here] - start]
+            start = end
+        return found
 
     def locate(self, entries: NDArray[Any]) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
-        """The pair id and position of each entry number; -1 where there is none."""
-        pairs, positions = np.full((2, *entries.shape), -1, np.int32)
-        start = 0
-        for columns in self.columns:
-            end = start + len(columns["pairs"])
-            here = (entries >= start) & (entries < end)
-            pairs[here] = columns["pairs"][entries[here] - start]
-            positions[here] = columns["positions"][entries[here] - start]
-            start = end
-        return pairs, positions
+        """The pair id and position of each entry number."""
+        return self.read("pairs", entries), self.read("positions", entries)
 
 
 def read_ids(database: sqlite3.Connection, query: str) -> NDArray[np.int32]:
@@ -73,6 +96,19 @@ def with_current_parts(folder: Path, attempt: Callable[[], Result]) -> Result:
             with reading(folder) as (_, after):
                 if after.parts == before.parts:
                     raise
+
+
+def _load_terms(manifest: Manifest, columns: list[Columns], known: Terms) -> Terms:
+    """Those of the emphasised entries that still exist, with their keys."""
+    missing = {each[:2]: each for each in manifest.emphasized if each not in known}
+    found, dtype = dict(known), entry_type(manifest)
+    for own in reversed(columns):  # the tail first, where new ones are
+        if missing and "keys" in own:
+            for row in np.flatnonzero(np.isin(own["pairs"], [pair for pair, _ in missing])):
+                if each := missing.pop((own["pairs"][row], own["positions"][row]), None):
+                    fields = tuple(own[name][row] for name in dtype.names or ())
+                    found[each] = np.array(fields, dtype).tobytes()
+    return {each: found[each] for each in manifest.emphasized if each in found}
 
 
 def load_generation(folder: Path, previous: Generation | None = None) -> Generation:
@@ -103,6 +139,8 @@ def load_generation(folder: Path, previous: Generation | None = None) -> Generat
         for start in range(0, len(tail), FLAT_LIMIT):  # more than once only until upkeep is done
             columns.append(split_columns(tail[start : start + FLAT_LIMIT]))
             shards.append(Shard([as_segment(columns[-1])]))
-        return Generation(manifest, shards, columns, removed)
+        is_alike = previous and previous.manifest.key_dtype == manifest.key_dtype
+        terms = _load_terms(manifest, columns, previous.terms if previous and is_alike else {})
+        return Generation(manifest, shards, columns, removed, terms)
 
     return with_current_parts(folder, attempt)

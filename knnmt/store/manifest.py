@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 FORMAT_VERSION = 1
 KEY_DTYPES = ("int8", "float32", "none")  # "none" keeps only the index's short codes
@@ -48,6 +48,14 @@ class ShardRecord:
         return [*self.segments, self.index] if self.index else self.segments
 
 
+class Emphasis(NamedTuple):
+    """An entry of a corrected term; see emphasis.py."""
+
+    pair: int
+    position: int
+    replaced_token: int  # past a term's first token, the entry's own
+
+
 @dataclass
 class Manifest:
     identity: Identity
@@ -57,6 +65,7 @@ class Manifest:
     rule_state: str = "calibrated"  # or "stale", or "saved" by the user
     imported: bool = False  # some entries came without pairs
     shards: list[ShardRecord] = field(default_factory=list)
+    emphasized: list[Emphasis] = field(default_factory=list)
     generation: int = 0
     next_pair: int = 0  # ids are never used twice
     pair_rows: int = 0
@@ -78,4 +87,5 @@ class Manifest:
             shard["segments"] = [Part(**part) for part in shard["segments"]]
             shard["index"] = shard["index"] and Part(**shard["index"])
         values["shards"] = [ShardRecord(**shard) for shard in values["shards"]]
+        values["emphasized"] = [Emphasis(*each) for each in values.get("emphasized", ())]
         return cls(**values)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import sqlite3
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
@@ -37,7 +38,7 @@ def stored_translation(
         key=lambda row: (row.correction, date_order(row), counts[row.target_key], row.id),
         default=None,
     )
-    return best.target if best else None
+    return unicodedata.normalize("NFC", best.target) if best else None
 
 
 def settle(database: sqlite3.Connection, source_key: bytes) -> int:

@@ -126,6 +126,8 @@ def rebuild(folder: Path, changes: Changes, settings: dict[str, Any], progress: 
                     and old.identity.fingerprint == engine.model.fingerprint
                 ):
                     rule = Rule.from_json(old.rule)
+                if old.identity == new.identity:  # positions and tokens mean what they did
+                    new.emphasized = old.emphasized
             build = Build(site, new, engine, progress)
             digest = build.store_rows(_surviving_rows(folder, old))
             if old is None or new.pair_rows < old.pair_rows:
