@@ -26,8 +26,9 @@ _HELD_OUT_PER_EXACT_MATCH = 25
 # A close neighbour's distance, as a share of the keys' variance.
 _SCALE_SHARE = 0.125
 _SCALE_SENTENCES = 12
-# Places in the rule's features: how remote the nearest key is now, and on average so far.
-_REMOTENESS, _MEAN_REMOTENESS = 0, 11
+# Places in the rule's features: how remote the nearest key is now and on average so far, and the
+# probability of the model's best token.
+_REMOTENESS, _MEAN_REMOTENESS, _CONFIDENCE = 0, 11, 9
 
 
 class HeldOut(NamedTuple):
@@ -58,10 +59,10 @@ def calibrate(
 
 
 def cautious_rule(scale: float) -> Rule:
-    """Trusts the neighbours as far as they are close, at this token and over the sentence."""
+    """Trusts the neighbours as far as they are close and the model is unsure."""
     rule = Rule(_NEIGHBORS, scale)
-    # One hidden unit, with a bias that keeps it above zero: 2 * now + 2 * so far + 12.
-    rule.hidden[0, [_REMOTENESS, _MEAN_REMOTENESS, -1]] = 2, 2, 12
-    rule.output[0, [0, -1]] = -1, 14
-    rule.output[1, -1] = -1.5
+    # One hidden unit sums the doubts, with a bias of 8 that keeps it above zero.
+    rule.hidden[0, [_REMOTENESS, _MEAN_REMOTENESS, _CONFIDENCE, -1]] = 2, 0.5, 1.5, 8
+    rule.output[0, [0, -1]] = -1, 8 + 0.9
+    rule.output[1, -1] = -2
     return rule
