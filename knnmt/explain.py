@@ -18,10 +18,10 @@ from knnmt.requests import Force, Trace
 
 if TYPE_CHECKING:
     from knnmt.engine import Engine
+    from knnmt.pending import Translation
     from knnmt.store import Datastore
     from knnmt.store.inspection import Provenance
     from knnmt.text import TextHandler
-    from knnmt.translator import Translation
 
 _FINE_DIFF = 2000  # characters; past this, difflib's shortcut keeps the time linear
 

@@ -2,78 +2,33 @@
 
 from __future__ import annotations
 
-import logging
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, fields
-from functools import partial
+from dataclasses import fields
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from knnmt.arrivals import Arrivals
-from knnmt.engine import Engine, Force, Hypothesis, Job, Search, Trace
+from knnmt.engine import Engine, Force, Trace
 from knnmt.errors import InputError
 from knnmt.explain import Explainer, Explanation
 from knnmt.memory import Memory
 from knnmt.mixer import Mixer
 from knnmt.models import Model, load_model
 from knnmt.options import Options
+from knnmt.pending import Pending, Translation, finish, require_fit, start
 from knnmt.store import Datastore
 from knnmt.store.cross_source import serving
 from knnmt.store.generation import Generation
-from knnmt.text import Prepared, TextHandler
+from knnmt.text import TextHandler
 
 PathLike = str | os.PathLike[str]
 StoreLike = Datastore | PathLike
 
 _CHUNK = 128  # lines prepared and submitted together
 _LENGTHS = {"min_length", "max_length"}
-_log = logging.getLogger("knnmt")
-
-
-class Sentence(NamedTuple):
-    """A piece of a line as the model saw it, and what the search found."""
-
-    text: str
-    source: list[int]
-    hypotheses: list[Hypothesis]
-
-
-@dataclass(frozen=True)
-class Translation:
-    texts: list[str]  # up to `nbest`, best first
-    scores: list[float]  # one for each; 0 where no search was needed
-    sentences: list[Sentence] = field(default_factory=list)
-    reused: bool = False  # the line was in a store, and this is its stored translation
-    memory: Memory | None = None  # what was searched
-    generations: Sequence[Generation] = ()  # of each store, in the order of the memory's entries
-
-    @property
-    def text(self) -> str:
-        return self.texts[0]
-
-
-@dataclass
-class Pending:
-    """A line under way. Dropping it cancels its searches."""
-
-    line: str
-    options: Options
-    memory: Memory | None
-    generations: Sequence[Generation]
-    stored: str | None = None
-    prepared: Prepared | None = None  # None for a line taken as given
-    sentences: list[str] = field(default_factory=list)
-    jobs: list[Job] = field(default_factory=list)
-
-    def done(self) -> bool:
-        return all(job.done() for job in self.jobs)
-
-    def cancel(self) -> None:
-        for job in self.jobs:
-            job.cancel()
 
 
 class Translator:
@@ -169,7 +124,7 @@ class Translator:
 
         def request(source: str, target: str) -> Force:
             ids = encode.encode_sources([source])[0], encode.encode_targets([target])[0]
-            self._require_fit(source, ids[0])
+            require_fit(self.model, source, ids[0])
             return Force(
                 *ids, settings, memory, keys, scores=True, attention=attention, mixer=mixer
             )
@@ -218,55 +173,11 @@ class Translator:
             for store in reversed(stores):
                 for each, stored in zip(pending, store.lookup(lines, contexts), strict=True):
                     each.stored = each.stored if stored is None else stored
-        for each in pending:
-            if each.stored is not None or not each.line.strip():
-                continue
-            each.prepared = None if options.exact else self._text.prepare(each.line)
-            each.sentences = each.prepared.sentences if each.prepared else [each.line]
-
-        texts = [sentence for each in pending for sentence in each.sentences]
-        sources = self.model.tokenizer.encode_sources(texts)
-        for text, source in zip(texts, sources, strict=True):
-            self._require_fit(text, source)
-        streams = [
-            number << 20 | place
-            for number, each in enumerate(pending, first_number)
-            for place in range(len(each.sentences))
-        ]
-        # Left to itself, a model writes its unknown token where it is stuck.
-        banned = () if options.exact or options.unk_penalty else (self.model.tokens.unk,)
-        # Longest first, so that the last batch does not run nearly empty for long.
-        order = sorted(range(len(texts)), key=lambda i: -len(sources[i]))
-        searches = [
-            Search(sources[i], options, memory, banned=banned, stream=streams[i], mixer=mixer)
-            for i in order
-        ]
-        by_place = dict(zip(order, self.engine.submit(searches), strict=True))
-        jobs = (by_place[i] for i in range(len(texts)))
-        for each in pending:
-            each.jobs = list(islice(jobs, len(each.sentences)))
+        start(self.engine, self._text, pending, options, memory, mixer, first_number)
         return pending
 
     def collect(self, pending: Pending) -> Translation:
-        made = partial(Translation, memory=pending.memory, generations=pending.generations)
-        if pending.stored is not None:
-            return made([pending.stored], [0.0], reused=True)
-        sentences = [
-            Sentence(text, list(job.request.source), job.result())
-            for text, job in zip(pending.sentences, pending.jobs, strict=True)
-        ]
-        if not sentences:
-            return made([pending.prepared.restore([]) if pending.prepared else pending.line], [0.0])
-        self._warn_if_cut(pending, sentences)
-        texts, scores = [], []
-        # The nth translation of a line joins the nth of each of its sentences.
-        for rank in range(max(len(sentence.hypotheses) for sentence in sentences)):
-            chosen = [each.hypotheses[min(rank, len(each.hypotheses) - 1)] for each in sentences]
-            parts = [self.model.tokenizer.decode(each.tokens) for each in chosen]
-            align = partial(self._align, sentences, chosen) if self.engine.has_attention else None
-            texts.append(pending.prepared.restore(parts, align) if pending.prepared else parts[0])
-            scores.append(sum(each.score for each in chosen) / len(chosen))
-        return made(texts, scores, sentences)
+        return finish(self.engine, pending)
 
     def close(self) -> None:
         for store in self.stores:
@@ -333,28 +244,6 @@ class Translator:
         if union[0] != memories:
             union = self._union = memories, Memory.union(memories)
         return union[1], generations
-
-    def _require_fit(self, text: str, source: Sequence[int]) -> None:
-        if len(source) > self.model.max_source_length:
-            raise InputError(
-                f"The line that begins {text[:40]!r} has {len(source):,} tokens, and the model "
-                f"takes {self.model.max_source_length:,}. Split it, or translate without `exact`."
-            )
-
-    def _warn_if_cut(self, pending: Pending, sentences: Sequence[Sentence]) -> None:
-        if pending.options.max_length is not None or pending.options.sampling:
-            return
-        for job, sentence in zip(pending.jobs, sentences, strict=True):
-            assert isinstance(job.request, Search)
-            if len(sentence.hypotheses[0].tokens) > (cap := self.engine.length_cap(job.request)):
-                _log.warning("A translation ran to the limit of %d tokens and was ended.", cap)
-
-    def _align(
-        self, sentences: Sequence[Sentence], chosen: Sequence[Hypothesis], place: int
-    ) -> tuple[list[str], Any]:
-        tokens = chosen[place].tokens
-        (job,) = self.engine.submit([Force(sentences[place].source, tokens, attention=True)])
-        return self.model.tokenizer.pieces(tokens), job.result().attention
 
 
 def _many(value: Any) -> list[Any]:

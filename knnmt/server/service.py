@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from babel import Locale
@@ -13,12 +14,14 @@ from knnmt.errors import InputError
 from knnmt.languages import closeness
 from knnmt.models.languages import primary
 from knnmt.options import Options
+from knnmt.pending import Pending, Translation
 from knnmt.server.metrics import Metrics
 from knnmt.server.settings import Settings
 from knnmt.server.work import Queue, Ticket
 from knnmt.store import Datastore
+from knnmt.store.cross_source import CrossSourceStore
 from knnmt.text import TextHandler
-from knnmt.translator import Pending, Translation, Translator
+from knnmt.translator import Translator
 
 
 class Language(NamedTuple):
@@ -32,6 +35,8 @@ class Language(NamedTuple):
 
 class Service:
     def __init__(self, translator: Translator, settings: Settings) -> None:
+        if isinstance(translator.store, CrossSourceStore):
+            settings = replace(settings, read_only=True)
         self.translator, self.settings = translator, settings
         self.text = TextHandler(translator.model)
         self.source = Language.of(translator.model.source)

@@ -10,7 +10,7 @@ from typing import TypeVar
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
-from knnmt.translator import Pending
+from knnmt.pending import Pending
 
 Result = TypeVar("Result")
 
