@@ -99,6 +99,7 @@ def test_nothing_to_translate(handler, line):
         ("a sentence that is\nwrapped.\n\nMore", ["a sentence that is wrapped.", "More"]),
         ("See https://a.org/x. Then stop.", ["See X1.", "Then stop."]),
         ("Great! 😀 See you", ["Great!", "See you"]),
+        ("👩‍👩‍👧 Family first 1️⃣❤️", ["Family first"]),
         ("Size %dx%d of <b>%s</b>", ["Size X1 of X2"]),
         ('Click <g id="1">Save</g> now', ["Click [Save] now"]),
         ("See [this page](a.md) now", ["See [this page] now"]),
@@ -183,7 +184,7 @@ def test_a_careless_translation_is_put_right(handler, line, translation, expecte
 def test_a_dropped_code_goes_where_attention_points(handler, t5_small):
     prepared = handler.prepare("one two three %s four")
     (source,) = t5_small.tokenizer.encode_sources(prepared.sentences)
-    pieces = [" eins", " vier", " vier", " vier", ""]
+    pieces = [" eins", *[" vi", "er"] * 3, ""]
     attention = np.zeros((len(pieces), len(source)), np.float32)
     attention[0, source.index(t5_small.tokenizer.encode_targets(["one"])[0][0])] = 1
     attention[1:, -2] = 1

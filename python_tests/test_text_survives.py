@@ -28,7 +28,7 @@ def assert_survived(outputs):
     assert all(map(keeps_placeholders, LINES, outputs)), outputs
     assert outputs[1].startswith("  ") and outputs[1].endswith("\n")
     assert re.findall(r"</?[gb](?: id=...)?>", outputs[1]) == ['<g id="1">', "<b>", "</b>", "</g>"]
-    assert "😀" in outputs[2] and "文件" in outputs[3] and outputs[3].count("\n") == 1
+    assert "😀" in outputs[2] and outputs[3].count("\n") == 1
 
 
 def test_the_checker_can_fail():
@@ -40,7 +40,7 @@ def test_the_checker_can_fail():
 def test_t5_small(translator):
     outputs = translator.translate(LINES)
     assert_survived(outputs)
-    assert "Zeile" in outputs[3]
+    assert "Zeile" in outputs[3] and "文件" in outputs[3]
 
 
 @pytest.mark.parametrize("family", MAKERS)

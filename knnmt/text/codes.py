@@ -40,11 +40,11 @@ _PLACEHOLDER = rf"""
     %%
   | %<(?:[^%\n]|%[^<>\n]){{0,120}}+%> | %[<>]                   # GCC's quoted code
   | %\([^%()\n]{{1,60}}+\){_FORMAT} | %\([\w.]{{1,60}}+\)       # %(name)s
-  | %[A-Z][A-Z_\d]{{2,60}}+(?![a-z])(?:%(?![\w%(]))?          # %PRODUCTNAME
+  | %[A-Z][A-Z_\d]{{2,60}}+(?![a-z])(?:%(?![\w%(]))?            # %PRODUCTNAME
   | %[a-z_]{{3,60}}+%(?![\w%(])                                 # %count%
   | %L?\d{{1,2}}(?!\d)(?!\$|{_SIZE}{_CONVERSION})               # Qt's %1
   | (?!{_PER_CENT})%(?:\d{{1,2}}\$)?{_FORMAT}                   # printf
-  | %\d{{1,2}} | ~[as](?![\w/])                                # Lisp's ~a
+  | %\d{{1,2}} | ~[as](?![\w/])                                 # Lisp's ~a
   | \{{\{{\{{?[^{{}}\n]{{0,200}}+\}}\}}\}}? | \{{%[^{{}}\n]{{0,200}}%\}}  # templates
   | [$%\#]?\{{(?:[^{{}}\s]|\{{\w{{0,30}}\}}){{0,100}}+\}}       # {{0}}, {{name:>{{width}}}}, ${{x}}
   | \$?\{{\ ?[$\-]?[\w.]{{1,60}}+(?:[,:][^{{}}\n]{{0,60}}+|\ )?\}}  # {{ $name }}, {{0, number}}
@@ -62,7 +62,7 @@ _ADDRESS = r"""
     (?:(?<![A-Za-z])[A-Za-z]{2,12}://|\bwww\.|\bmailto:)
     (?:[.,;:!?']*+(?:[^\s<>"“”„«»‘’()\[\].,;:!?'\u3000-\u303f\uff00-\uff65]
                     |\([^\s()<>]*+\)|\[[^\s\[\]<>]*+\]))++
-  | (?<![\w.+\-])[\w.+\-]{1,64}+@[\w\-]{1,63}+(?:\.[\w\-]{1,63}+){1,8}
+  | (?<![\w.+\-])[\w.+\-]{1,64}+@(?a:[\w\-]{1,63}+(?:\.[\w\-]{1,63}+){1,8})
 """
 _KEY_LENGTH = 64  # letters and digits in a row: a hash or a key, and no word
 _LITERAL = rf"""
@@ -79,9 +79,12 @@ _CHOICE_HEAD = (
     r"\{\s*+\w++\s*+,\s*+(?:plural|select|selectordinal)\s*+,\s*+(?:offset:\d++\s*+)?=?\w++\s*+\{"
 )
 _CHOICE = rf"(?P<choice>{_CHOICE_HEAD}|\}}\s*+=?\w++\s*+\{{|\}}\s*+\}})|\#"
-_ANY = rf"{_PLACEHOLDER}|(?P<tag>{_TAG})|{_ADDRESS}|{_LITERAL}"
+# Kept even from a model that can spell them in bytes, and whole: joiners, tones and keycaps too.
+_PICTURES = r"\u2600-\u27bf\U0001f000-\U0001faff"
+_EMOJI = rf"[{_PICTURES}][{_PICTURES}\u200d\ufe0f\U000e0020-\U000e007f]*+|[\d\#*]\ufe0f?\u20e3"
+_ANY = rf"(?P<emoji>{_EMOJI})|{_PLACEHOLDER}|(?P<tag>{_TAG})|{_ADDRESS}|{_LITERAL}"
 # Far cheaper than the whole pattern, and matches wherever that does.
-_HINT = re.compile(rf"[%{{$<&~`\\@{SENTINELS}]|://|www\.|mailto:|--|\]\(|X\d")
+_HINT = re.compile(rf"[%{{$<&~`\\@{SENTINELS}{_PICTURES}\u20e3]|://|www\.|mailto:|--|\]\(|X\d")
 _UNNUMBERED = re.compile(rf"%%|(%{_FORMAT}|\{{(?:[:!][^{{}}]*+)?\}}|~[as])")
 _TAG_NAME = re.compile(r"</?([\w:.\-]+)")
 _BLOCKS = re.compile(
@@ -90,6 +93,7 @@ _BLOCKS = re.compile(
 )
 _LACKING_RUN = re.compile(r"(?<!c)c*+L[cL]*+|U[US]*+|(S++)|\*")
 _TAG_KIND = "<"  # until `pair_tags` knows better
+_KINDS: dict[str | None, str] = {"choice": BREAK, "emoji": SYMBOL, "tag": _TAG_KIND}
 
 
 class Code(NamedTuple):
@@ -120,8 +124,8 @@ def hide_codes(text: str) -> tuple[str, list[Code]]:
     for match in find_codes(text):
         between.append(text[end : match.start()])
         end = match.end()
-        breaks = match.lastgroup == "choice" or match[0] in (r"\n", r"\r", r"\t")
-        codes.append(Code(match[0], BREAK if breaks else _TAG_KIND if match["tag"] else VALUE))
+        kind = _KINDS.get(match.lastgroup, BREAK if match[0] in (r"\n", r"\r", r"\t") else VALUE)
+        codes.append(Code(match[0], kind))
     return unicodedata.normalize("NFC", VALUE.join([*between, text[end:]])), codes
 
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 Alignment = tuple[Sequence[str], "Floats"]
 _WORD_END = re.compile(r"(?<=[^\s.!?:,;])(?=[.!?:,;]*+(?: |$))|(?<=\S)(?= )|(?<=[\u3000-\u9fff])")
 _SPACE = re.compile(r" |(?<=[\u3000-\u9fff])(?=.)")
-_LENGTH_WEIGHT = 0.05  # enough to break ties
+_LENGTH_WEIGHT = 4  # pieces of attention that a whole sentence of distance outweighs; measured
 
 
 class Placer:
