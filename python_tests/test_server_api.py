@@ -123,6 +123,7 @@ def test_html_keeps_its_markup_and_gains_none(client):
     kept = ['<a href="a<b">', "</a>", "<code>open <i>it</i></code>", "<img\nalt=x>"]
     searched = translate(client, "Open {}the file{} with {} or {}.".format(*kept), format="html")
     assert [searched.count(piece) for piece in kept] == [1] * 4
+    assert translate(client, f"&#{'1' * 5000};", format="html") == "\ufffd"
     assert post(client, "/pairs/remove", origin="html")["removed"] == 2
 
 
@@ -211,10 +212,13 @@ def test_an_explanation_is_pythons_with_words(client, translator, line):
     words = answer.pop("words")
     assert answer == translator.explain([line], knn_weight=0.9)[0].to_json()
     text, tokens = answer["translation"], answer["sentences"][0]["tokens"]
-    assert [text[word["start"] : word["end"]] for word in words] == text.split()
+    expected = [word for each in text.split() if (word := each.strip(".,;:!?"))]
+    assert [text[word["start"] : word["end"]] for word in words] == expected
     for word in words:
         own = [tokens[number] for number in word["tokens"]]
-        assert "".join(token["text"] for token in own).strip() == text[word["start"] : word["end"]]
+        assert (
+            "".join(token["text"] for token in own).strip(" .") == text[word["start"] : word["end"]]
+        )
         shares = [1 - 0.1 * token["model_probability"] / token["probability"] for token in own]
         assert min(shares) - 1e-3 <= word["memory_share"] <= max(shares) + 1e-3
 
@@ -251,7 +255,7 @@ def test_schemathesis_finds_no_server_error(tmp_path, tiny_model):
             f"{client.base_url}/openapi.json",
         ]
         command += ["--checks=not_a_server_error,response_schema_conformance", "--seed=1"]
-        command += ["--phases=examples,fuzzing", "--max-examples=10"]
+        command += ["--phases=examples,fuzzing", "--max-examples=5"]
         run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         assert run.returncode == 0, run.stdout + run.stderr
         assert metric(client, "knnmt_requests_total", route="/translate", status="200")

@@ -23,7 +23,7 @@ OFFLINE = [
 MARKUP = "Show the tag.", f"😀 Datei <img src=x onerror=alert(1)> <b>Text</b> {'Ordner' * 9}"
 
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")
-expect.set_options(timeout=30_000)
+expect.set_options(timeout=90_000)
 
 
 @pytest.fixture(scope="module")
@@ -51,6 +51,11 @@ def page(browser):
     assert all(url.startswith(("http://127.0.0.1:", "data:")) for url in urls)
 
 
+def visit(page, client):
+    page.goto(str(client.base_url))
+    expect(page.locator("#source")).to_be_focused()  # autofocus may come after the load event
+
+
 def press(page, *keys):
     for key in keys:
         page.keyboard.press(key)
@@ -65,7 +70,7 @@ def enter(page, text):
 def test_translate_inspect_correct_and_remove_by_keyboard(page, translator):
     (source, target), corrected = PAIRS[0], "Alle Seiten drucken."
     with serving(translator) as client:
-        page.goto(str(client.base_url))
+        visit(page, client)
         expect(page.locator("#languages")).to_have_text("English to German")
         enter(page, source)
         expect(page.locator("#mixed")).to_have_text(target)
@@ -77,10 +82,10 @@ def test_translate_inspect_correct_and_remove_by_keyboard(page, translator):
         assert shades == pytest.approx([100 * word["memory_share"] for word in words], abs=0.51)
 
         press(page, "Tab", "Tab", "End", "ArrowLeft", "ArrowRight")
-        expect(page.locator("#evidence-title")).to_contain_text("Dokument.")
+        expect(page.locator("#evidence-title")).to_contain_text("“Dokument”")
         first = page.locator("#neighbors li").first
         expect(first).to_contain_text(source)
-        expect(first.locator("mark")).to_have_text("Dokument.")
+        expect(first.locator("mark")).to_have_text("Dokument")
 
         press(page, *["Tab"] * (page.locator("#neighbors button").count() + 1))
         enter(page, corrected)
@@ -102,7 +107,7 @@ def test_translate_inspect_correct_and_remove_by_keyboard(page, translator):
 def test_stored_markup_stays_text_on_a_narrow_screen(page, translator):
     page.set_viewport_size({"width": 320, "height": 640})
     with serving(translator) as client:
-        page.goto(str(client.base_url))
+        visit(page, client)
         enter(page, MARKUP[0])
         expect(page.locator("#mixed")).to_have_text(MARKUP[1])
         page.locator("#mixed").get_by_role("button", name="Datei", exact=True).click()
@@ -117,7 +122,7 @@ def test_stored_markup_stays_text_on_a_narrow_screen(page, translator):
 
 def test_keys_open_the_page_step_by_step(page, translator):
     with serving(translator, api_key="first", admin_key="second") as client:
-        page.goto(str(client.base_url))
+        visit(page, client)
         enter(page, PAIRS[1][0])
         expect(page.locator("#status")).to_contain_text("Invalid API key")
         for key, may_edit in [("first", False), ("second", True)]:

@@ -20,6 +20,7 @@ from server_helpers import (
     wait_until,
 )
 
+from knnmt import Translator
 from knnmt.errors import InputError
 from knnmt.server.listening import bind
 from knnmt.server.settings import Settings
@@ -35,7 +36,11 @@ REQUESTS = {
         ("POST", "/explain", {"q": LINE, "neighbors": 0}),
         ("GET", "/metrics", None),
     ],
-    "read": [("GET", "/pairs", None), ("POST", "/explain", {"q": LINE, "neighbors": 1})],
+    "read": [
+        ("GET", "/pairs", None),
+        ("POST", "/explain", {"q": LINE, "neighbors": 1}),
+        ("POST", "/translate", {"q": LINE, "knn_weight": 1}),
+    ],
     "edit": [
         ("POST", "/pairs", {"pairs": []}),
         ("POST", "/pairs/remove", {"sources": ["Not stored."]}),
@@ -73,7 +78,7 @@ def test_the_key_that_translates_does_nothing_else(translator):
         assert allowed(client, "second", host="mt.example", x_forwarded_for="192.0.2.1") == ALL
         assert client.post("/translate", json={"q": LINE, "api_key": ["first"]}).status_code == 403
         for key, sees in [("first", False), ("second", True)]:
-            body = {"q": LINE, "api_key": key, "knn_weight": 1}
+            body = {"q": LINE, "api_key": key}
             text = client.post("/explain", json=body).raise_for_status().text
             assert any(source in text for source, _ in PAIRS) == sees
             assert (str(translator.store.path) in text) == sees
@@ -92,6 +97,23 @@ def test_the_key_that_translates_does_nothing_else(translator):
 def test_rights_follow_the_settings(translator, settings, without_key, with_key):
     with serving(translator, **settings) as client:
         assert (allowed(client), allowed(client, "second")) == (without_key, with_key)
+
+
+def test_a_model_alone_translates_and_has_no_memory(tiny_model):
+    with Translator(tiny_model, device="cpu", threads=1) as plain, serving(plain) as client:
+        assert client.post("/explain", json={"q": LINE}).json()["words"][0]["memory_share"] == 0
+        assert "--store" in client.get("/pairs").json()["error"]
+        assert not client.get("/rights").json()["read"]
+
+
+def test_a_store_of_another_source_language_is_read_only(tmp_path, make_family):
+    model = make_family("m2m_100").model
+    with (
+        tiny_translator(tmp_path, model) as own,
+        Translator(store=own.store.path, source="fr", device="cpu", threads=1) as other,
+        serving(other) as client,
+    ):
+        assert allowed(client) == ALL - {"edit"}
 
 
 def test_another_site_gets_nothing(translator):

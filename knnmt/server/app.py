@@ -51,6 +51,7 @@ def create_app(service: Service) -> FastAPI:
         description=f"Translates {service.source.name} to {service.target.name}.",
         redoc_url=None,
         redirect_slashes=False,
+        telemetry={"tracing": False, "logs": False},  # they would carry query strings
         exception_handlers={HTTPException: _on_http_error},
     )
     app.state.schemas = {}

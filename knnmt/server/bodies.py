@@ -59,7 +59,7 @@ def validate(model: type[Fields], fields: dict[str, Any]) -> Fields:
         return model.model_validate(given)
     except ValidationError as error:
         first = error.errors()[0]
-        place = ".".join(map(str, first["loc"]))
+        place = ".".join(map(str, first["loc"])).removesuffix(".str")  # a union's first branch
         raise InputError(f"{place:.80}: {first['msg']}.") from error
 
 

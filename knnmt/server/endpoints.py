@@ -48,7 +48,9 @@ _BodyWithOptions: Any = create_model("BodyWithOptions", __base__=Body, **_OPTION
 class SearchBody(_BodyWithOptions):
     context: str | None = Field(None, description="Chooses among a source's stored translations.")
 
-    def given_options(self) -> dict[str, Any]:
+    def given_options(self, access: Access) -> dict[str, Any]:
+        if self.knn_weight:  # at a fixed weight the memory recites its text, whatever the source
+            access.require(Right.READ)
         return {name: getattr(self, name) for name in self.model_fields_set & _OPTION_FIELDS.keys()}
 
 

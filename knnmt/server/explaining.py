@@ -13,7 +13,9 @@ from knnmt.server.endpoints import Call, Endpoint, SearchBody
 
 _NEIGHBORS = 3
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3000-\u9fff"  # Thai to Khmer, kana, Han
-_WORD = re.compile(rf"[{_UNSPACED}]|[^\s{_UNSPACED}]+")
+_STOPS = '.,;:!?…"“”„«»()'  # part of a word only inside it
+_RUN = rf"[^\s{_UNSPACED}{_STOPS}]++"
+_WORD = re.compile(rf"[{_UNSPACED}]|{_RUN}(?:[{_STOPS}]++{_RUN})*")
 
 
 class ExplainBody(SearchBody):
@@ -52,7 +54,7 @@ def explain(call: Call, body: ExplainBody) -> Explained:
     if neighbors:
         call.access.require(Right.READ)
     translator, stores = service.translator, service.translator.stores
-    options = translator.options(**body.given_options())
+    options = translator.options(**body.given_options(call.access))
     (translation,) = service.translate(call.ticket, [body.q], options, body.context, stores)
     explainer = Explainer(translator.engine, service.text, stores, options, neighbors)
     explanation = explainer.explain(body.q, translation)

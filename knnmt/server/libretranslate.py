@@ -123,7 +123,7 @@ def translate(call: Call, body: TranslateBody) -> Translated:
 
 
 def _options(call: Call, body: TranslateBody) -> Options:
-    options, given = call.service.translator.options, body.given_options()
+    options, given = call.service.translator.options, body.given_options(call.access)
     if body.alternatives:
         given["nbest"] = body.alternatives + 1
         given.setdefault("beam", max(options().beam, given["nbest"]))
@@ -151,9 +151,9 @@ async def detect(call: Call, body: DetectBody) -> list[Detected]:
 def suggest(call: Call, body: SuggestBody) -> Success:
     """Adds one pair to the memory, as a correction."""
     call.service.require_languages(body.source, body.target)
-    report = call.service.store.add([Pair(body.q, body.s, origin=ORIGIN)])
-    if report.blank:
+    if not (body.q.strip() and body.s.strip()):
         raise InputError("Neither q nor s may be blank.")
+    report = call.service.store.add([Pair(body.q, body.s, origin=ORIGIN)])
     call.service.metrics.added.inc(report.added)
     return {"success": True}
 

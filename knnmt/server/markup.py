@@ -29,6 +29,7 @@ _VOID = re.compile("area|base|br|col|embed|hr|img|input|link|meta|source|track|w
 _NOT_TO_TRANSLATE = re.compile(r"""\stranslate\s*+=\s*+["']?no\b|["'\s=]notranslate\b""", re.I)
 # Decoded, these would read as markup.
 _KEPT_ENTITY = re.compile(r"(&(?:lt|gt|\#0*6[02]|\#x0*3[ce]|amp(?=;\#?\w+;));)", re.I)
+_ENDLESS_NUMBER = re.compile(r"&#\d{100,}+;?")  # no character, and too long for Python's int
 _WHITE = " \t\r\n\f"
 
 
@@ -83,7 +84,9 @@ def cut_html(text: str) -> Iterator[Part]:
         markup: dict[str, str] = {}
         for number, (kind, piece) in enumerate(tokens):
             if kind == "text":
-                for place, part in enumerate(_KEPT_ENTITY.split(piece)):
+                for place, part in enumerate(
+                    _KEPT_ENTITY.split(_ENDLESS_NUMBER.sub("\ufffd", piece))
+                ):
                     shown.append(part if place % 2 else html.unescape(part))
                     markup |= {part: part} if place % 2 else {}
             else:

@@ -1,6 +1,7 @@
 // Text reaches the page only as text nodes, never as markup.
 
 const SEARCH_LIMIT = 20;
+const LEAST_VOTE = 0.005; // less would read as 0%
 const $ = (id) => document.getElementById(id);
 const percent = (share) => `${Math.round(100 * share)}%`;
 
@@ -129,7 +130,8 @@ function neighborsByPair(tokens) {
     pair.vote += neighbor.weight / tokens.length;
     for (let at = neighbor.start; at < neighbor.end; at++) pair.marked.add(at);
   }
-  return [...pairs.values()].sort((first, second) => second.vote - first.vote);
+  const ranked = [...pairs.values()].sort((first, second) => second.vote - first.vote);
+  return ranked.filter((pair) => pair.vote >= LEAST_VOTE);
 }
 
 function withMarks(text, marked = new Set()) {
