@@ -11,7 +11,7 @@ from dataclasses import replace
 import pytest
 from tiny_models import SENTENCES
 
-from bench import processes, quality, settings, speed, vanilla
+from bench import processes, quality, serving, settings, speed, vanilla
 from bench.report import Report
 from bench.systems import Setting, System, isolated, measure, prepare
 from bench.timing import Timer
@@ -158,3 +158,12 @@ def test_quality_finds_parity_with_transformers(workspace, tmp_path):
 
     (check,) = json.loads((tmp_path / "q.json").read_text())["checks"]
     assert check["value"] == 100
+
+
+def test_the_serving_benchmark_finds_no_error_or_lost_write(workspace, tmp_path, monkeypatch):
+    monkeypatch.setattr(serving, "OVERLOAD_SECONDS", 0.05)
+    serving.main([*arguments(workspace, tmp_path / "out.json"), "--lines=4", "--soak-seconds=1"])
+    checks = json.loads((tmp_path / "out.json").read_text())["checks"]
+    must_be_none = [check["value"] for check in checks if check.get("target") == "at most 0"]
+    assert must_be_none == [0] * 5
+    assert next(check["value"] for check in checks if check["check"].endswith("additions"))
