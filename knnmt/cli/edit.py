@@ -96,12 +96,27 @@ def remove(
             opened.maintain(wait=False)
 
 
-def compact(store: shared.Store, threads: shared.Threads = None) -> None:
+def compact(
+    store: shared.Store,
+    entries: Annotated[
+        str | None,
+        typer.Option(
+            metavar="N|P%",
+            help="Also keep only this many entries, or this share of them: those missed most. "
+            "Every pair stays, and `knnmt rebuild` brings the entries back.",
+        ),
+    ] = None,
+    device: shared.Device = "auto",
+    threads: shared.Threads = None,
+) -> None:
     """Free the space of removed and replaced pairs, and erase their text for good."""
     from knnmt.store import Datastore
 
-    with Datastore(store, threads=threads) as opened:
-        before = opened.info()["bytes"]
-        opened.compact()
-        after = opened.info()["bytes"]
-    shared.tell(f"Compacted {store} from {before / 1e6:,.1f} MB to {after / 1e6:,.1f} MB.")
+    with Datastore(store, device=device, threads=threads) as opened:
+        before = opened.info()
+        with progress_bar() as progress:
+            opened.compact(entries, progress)
+        after = opened.info()
+    sizes = f"{before['bytes'] / 1e6:,.1f} MB to {after['bytes'] / 1e6:,.1f} MB"
+    kept = f", keeping {after['entries']:,} of {before['entries']:,} entries" if entries else ""
+    shared.tell(f"Compacted {store} from {sizes}{kept}.")
