@@ -18,8 +18,9 @@ from knnmt.models.spec import Floats
 from knnmt.options import Options
 from knnmt.pair import Pair
 from knnmt.rule import Rule
-from knnmt.store import calibration
+from knnmt.store import Datastore, calibration
 from knnmt.store.calibration import HeldOut
+from knnmt.store.cross_source import CrossSourceStore, serving
 from knnmt.store.database import snapshot
 from knnmt.store.encoder import Encoder
 from knnmt.store.rows import PairLike, Row
@@ -94,12 +95,16 @@ class Neighbors(NamedTuple):
 
 
 class DevSet:
-    """The pairs that the translator's store does not already have, as the model sees them."""
+    """The pairs that a store (by default the translator's) lacks, as the model sees them."""
 
-    def __init__(self, translator: Translator, pairs: Iterable[PairLike]) -> None:
-        if len(translator.stores) != 1:
-            raise InputError(f"Tuning needs one store, got {len(translator.stores)}.")
-        self.engine, self.store = translator.engine, translator.stores[0]
+    def __init__(
+        self, translator: Translator, pairs: Iterable[PairLike], store: Datastore | None = None
+    ) -> None:
+        stores = [store] if store else translator.stores
+        if len(stores) != 1:
+            raise InputError(f"Tuning needs one store, got {len(stores)}.")
+        self.engine, self.store = translator.engine, serving(stores[0], translator.model)
+        self.store.use_engine(self.engine)
         self.generation = self.store.generation()
         if not self.generation.memory.size:
             raise InputError(f'"{self.store.path}" has no entries to tune for. Add pairs first.')
@@ -127,9 +132,8 @@ class DevSet:
         self, rule: Rule | None = None, part: slice = slice(None), k: int | None = None
     ) -> list[Trace]:
         """Forces the references, under the store's own rule unless given another."""
-        memory, options = self.generation.memory, Options(k=k)
-        if rule is not None:
-            memory = Memory(self.generation.shards, rule, self.generation.removed)
+        generation, options = self.generation, Options(k=k)
+        memory = Memory(generation.shards, rule or generation.memory.rule, generation.removed)
         requests = (
             Force(each.source, each.target, options, memory, scores=True)
             for pair in self.sentences[part]
@@ -145,12 +149,14 @@ class DevSet:
         return Neighbors(_joined(traces, "distances"), tokens, tokens == targets[:, None], probs)
 
 
-def refit(translator: Translator, pairs: Iterable[PairLike]) -> Refit:
+def refit(
+    translator: Translator, pairs: Iterable[PairLike], store: Datastore | None = None
+) -> Refit:
     """Fits the learned rule as building does, with these pairs in place of the store's own."""
-    dev = DevSet(translator, pairs)
+    dev = DevSet(translator, pairs, store)
     judging = slice(len(dev.pairs) // _JUDGING_SHARE)
     sample = [each for pair in dev.sentences[judging.stop :] for each in pair]
-    if dev.store.source == translator.model.source:
+    if not isinstance(dev.store, CrossSourceStore):
         with snapshot(dev.store.path) as (database, _):
             own = dev.encoder.held_out(database)
         # The store's pairs show what a close match is worth, and fill out a small set.
@@ -165,6 +171,7 @@ def refit(translator: Translator, pairs: Iterable[PairLike]) -> Refit:
 def search_grid(
     translator: Translator,
     pairs: Iterable[PairLike],
+    store: Datastore | None = None,
     *,
     ks: Sequence[int] = KS,
     temperatures: Sequence[float] | None = None,
@@ -185,14 +192,15 @@ def search_grid(
         for value in values:
             translator.options(**options, **{name: value})
     metric = bleu_metric(translator.model.target, tokenize)
-    dev = DevSet(translator, pairs)
+    dev = DevSet(translator, pairs, store)
     found = dev.neighbors(max(ks))
     ks, weights = sorted(set(ks)), sorted(set(weights))
     temperatures = sorted(set(temperatures or usual_temperatures(found.distances)))
     losses = grid_losses(found, ks, temperatures, weights)
 
     def bleu(**fixed: Any) -> float:
-        outputs = translator.translate([pair.source for pair in dev.pairs], **options, **fixed)
+        sources = [pair.source for pair in dev.pairs]
+        outputs = translator.translate(sources, stores=[dev.store], **options, **fixed)
         return metric.corpus_score(outputs, [[pair.target for pair in dev.pairs]]).score
 
     scale = dev.generation.memory.rule.scale

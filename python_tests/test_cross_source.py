@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 from store_helpers import files_of, make_pairs
-from tiny_models import make_t5
+from tiny_models import make_multilingual_t5
 
 from knnmt import Datastore, StoreError, Translator
 
@@ -15,18 +15,9 @@ SHORT = {"max_length": 8}
 RETRIEVED = {"k": 4, "knn_temperature": 10.0, "knn_weight": 1.0, **SHORT}
 
 
-def make_multilingual(folder, seed=0):
-    path = make_t5(folder, seed) / "config.json"
-    config = json.loads(path.read_text())
-    config["task_specific_params"]["translation_fr_to_de"] = {"prefix": "French to German: "}
-    config["task_specific_params"]["translation_de_to_fr"] = {"prefix": "German to French: "}
-    path.write_text(json.dumps(config))
-    return path.parent
-
-
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return make_multilingual(tmp_path_factory.mktemp("multilingual"))
+    return make_multilingual_t5(tmp_path_factory.mktemp("multilingual"))
 
 
 @pytest.fixture(scope="module")
@@ -84,4 +75,4 @@ def test_another_target_or_other_weights_are_refused(store, tmp_path):
         with pytest.raises(StoreError, match="other weights, vocabulary or languages"):
             Translator(store=store, source=source, target="fr")
     with pytest.raises(StoreError, match="other weights"):
-        Translator(make_multilingual(tmp_path, seed=1), store=store, source="fr")
+        Translator(make_multilingual_t5(tmp_path, seed=1), store=store, source="fr")

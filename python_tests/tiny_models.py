@@ -95,3 +95,13 @@ def make_t5(folder, seed=0, width=32):
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "tokenizer_config.json").write_text(json.dumps({"extra_ids": 0}))
     return folder
+
+
+def make_multilingual_t5(folder, seed=0):
+    """The tiny T5, also from French to German and back."""
+    path = make_t5(folder, seed) / "config.json"
+    config = json.loads(path.read_text())
+    config["task_specific_params"]["translation_fr_to_de"] = {"prefix": "French to German: "}
+    config["task_specific_params"]["translation_de_to_fr"] = {"prefix": "German to French: "}
+    path.write_text(json.dumps(config))
+    return path.parent

@@ -1,0 +1,171 @@
+"""Each study yields the blocks of one section of the page."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+from bench.experiments.lab import Lab, read
+from bench.experiments.page import Curve, escape, plot, table
+from bench.workspace import spread
+from knnmt import Pair, Translator
+from knnmt.evaluation import are_stored
+
+NEWS = {"en-de": "newstest2019", "en-fr": "newstest2014", "en-ro": "newstest2016"}
+KS = (1, 2, 4, 8, 16, 32, 64, 128)
+TEMPERATURE_FACTORS = (0.1, 0.3, 1, 3, 10)
+SHARES = (0.1, 0.25, 0.5)
+
+PUBLISHED = """\
+## Beside the published figures
+
+The paper reports a mean gain of 9.2 BLEU over its five domains, 1.5 on WMT19 German to English,
+and 3 for a multilingual model into German and Chinese. knn-box's benchmark, with the WMT19 German
+to English model and the whole multi-domain corpus, gives:
+
+| System | IT | Medical | Koran | Law |
+| --- | --- | --- | --- | --- |
+| Entries | 3,602,862 | 6,903,141 | 524,374 | 19,061,382 |
+| Model alone | 38.35 | 40.06 | 16.26 | 45.48 |
+| Vanilla | 45.88 | 54.13 | 20.51 | 61.09 |
+| Adaptive | 47.41 | 56.15 | 20.20 | 63.01 |
+
+Only a run with that model, that direction and those training sets compares with these. A smaller
+store gains less, and BLEU does not carry over between languages or models. The paper's WMT19 and
+multilingual stores are not rebuilt here. Vanilla and adaptive run on knnmt's index, which gives
+true distances where the paper's gives estimates."""
+
+
+def domains(labs: Sequence[Lab]) -> Iterator[str]:
+    yield "## Domains"
+    yield (
+        "Vanilla and adaptive take each line as it is, under the full beam search, and are tuned "
+        "on the dev set. The default sees no dev set, and reuses the stored translation of a test "
+        "source that is in the store."
+    )
+    rows: list[list[object]] = []
+    by_target: dict[str, list[list[float]]] = {}
+    for lab in labs:
+        tuned = lab.vanilla()
+        scores = [lab.bleu(None), lab.bleu(lab.raw, **tuned), lab.adaptive_bleu()]
+        scores.append(lab.bleu(lab.default))
+        by_target.setdefault(lab.languages[1], []).append(scores)
+        stored = int(are_stored([lab.default], lab.test).sum())
+        sizes = len(lab.train), len(lab.dev), f"{len(lab.test):,} ({stored})"
+        rule = "{k}, {knn_temperature:g}, {knn_weight:g}".format(**tuned)
+        rows.append([lab.name, *sizes, *scores, rule])
+    for target, each in by_target.items():
+        if len(each) > 1:
+            rows.append(
+                [f"mean into {target}", "", "", "", *map(mean, zip(*each, strict=True)), ""]
+            )
+    systems = "Model alone", "Vanilla", "Adaptive", "Default"
+    yield table(["Corpus", "Pairs", "Dev", "Test (stored)", *systems, "Vanilla's k, T, λ"], rows)
+
+
+def safety(labs: Sequence[Lab], data: Path) -> Iterator[str]:
+    yield "## Other text, and a noisy store"
+    first = labs[0]
+    rows: list[list[object]] = []
+    for lab in labs:
+        pair = "-".join(lab.languages)
+        if not (found := sorted(data.glob(f"newstest/{NEWS.get(pair)}.{pair}.*"))):
+            continue
+        news = read(found[0].with_name(f"{NEWS[pair]}.{pair}"), *lab.languages, lab.limits.test)
+        stores = {lab.name: lab.default}
+        for count in (1, 10, 1000) if lab is first else ():
+            sample = spread(lab.train, count)
+            stores[f"{len(sample):,} of its pairs"] = lab.store(sample)
+        # One lab of each language translates the news alone, for all of them.
+        alone = next(each for each in labs if each.languages == lab.languages).bleu(None, news)
+        for name, store in stores.items():
+            score = lab.bleu(store, news)
+            rows.append([name, NEWS[pair], len(news), alone, score, f"{score - alone:+.2f}"])
+    headings = ["Store", "Text", "Lines", "Model alone", "Default", "Change"]
+    yield table(headings, rows) if rows else "There is no news test set for these languages."
+    noisy = first.bleu(first.store(misaligned(first.train, 0.2)))
+    yield (
+        f"With a fifth of its pairs misaligned, the {first.name} store scores {noisy:.1f} in its "
+        f"domain, against {first.bleu(first.default):.1f} clean and {first.bleu(None):.1f} for the "
+        "model alone."
+    )
+
+
+def misaligned(pairs: Sequence[Pair], share: float) -> list[Pair]:
+    """That share of the pairs, each with the target of another of them."""
+    chosen = random.Random(0).sample(range(len(pairs)), round(share * len(pairs)))
+    other = dict(zip(chosen, chosen[1:] + chosen[:1], strict=True))
+    return [Pair(pair.source, pairs[other.get(i, i)].target) for i, pair in enumerate(pairs)]
+
+
+def settings(lab: Lab, picture: Path) -> Iterator[str]:
+    yield f"## BLEU against k and T, on {lab.name}"
+    yield "The paper's rule, with the other two settings at their best for the dev set."
+    tuned = lab.vanilla()
+    temperatures = [float(f"{tuned['knn_temperature'] * each:.2g}") for each in TEMPERATURE_FACTORS]
+
+    def curve(axis: str, name: str, values: Sequence[Any]) -> Curve:
+        points = {value: lab.bleu(lab.raw, **tuned | {name: value}) for value in values}
+        return Curve(axis, {"vanilla": points})
+
+    yield plot([curve("k", "k", KS), curve("T", "knn_temperature", temperatures)], picture)
+
+
+def size(lab: Lab, picture: Path) -> Iterator[str]:
+    yield f"## BLEU against the store's size, on {lab.name}"
+    yield (
+        f"The default rule. The whole store has {lab.default.info()['entries']:,} entries, and the "
+        f"model alone scores {lab.bleu(None):.1f}."
+    )
+    whole = {1.0: lab.bleu(lab.default)}
+    fewer = {
+        share: lab.bleu(lab.store(spread(lab.train, max(1, round(share * len(lab.train))))))
+        for share in SHARES
+    }
+    thinned = {share: lab.bleu(lab.thinned(share)) for share in SHARES}
+    series = {"fewer pairs": fewer | whole, "thinned": thinned | whole}
+    yield plot([Curve("share of the store", series)], picture)
+
+
+def example(lab: Lab) -> Iterator[str]:
+    yield f"## The neighbours alone (λ = 1), on {lab.name}"
+    stored = are_stored([lab.raw], lab.test)
+    new = [pair for pair, is_stored in zip(lab.test, stored, strict=True) if not is_stored]
+    pair = min(new or lab.test, key=lambda each: abs(len(each.source.split()) - 8))
+    options: dict[str, Any] = lab.vanilla() | {"knn_weight": 1.0}
+    with Translator(lab.translator.model, store=lab.raw.path, device="cpu") as translator:
+        (explained,) = translator.explain([pair.source], neighbors=1, **options)
+    texts = {"Source": pair.source, "Reference": pair.target, "Output": explained.translation}
+    yield "\n".join(f"- {name}: {escape(text)}" for name, text in texts.items())
+    rows = []
+    for token in explained.sentences[0].tokens:
+        row = [escape(token.text) or "(end)", f"{token.knn_probability:.2f}", "", ""]
+        for found in token.neighbors:
+            before = " ".join((found.target or "")[: found.start].split()[-6:])
+            row[2:] = f"{found.distance:.0f}", escape(before) or "(start)"
+        rows.append(row)
+    yield table(["Token", "p_knn", "Distance", "What its nearest neighbour came after"], rows)
+
+
+def cross_source(served: Lab, lender: Lab) -> Iterator[str]:
+    (source, target), other = served.languages, lender.languages[0]
+    yield "## A store from another source language"
+    yield (
+        f"{escape(served.translator.model.name)} from {source} to {target}, on "
+        f"{len(served.test):,} test lines of {served.name}, with stores of {len(served.train):,} "
+        "pairs."
+    )
+    lent = lender.default
+    rows = [
+        ["Model alone", served.bleu(None)],
+        [f"{source}-{target} store, default", served.bleu(served.default)],
+        [f"{other}-{target} store, default", served.bleu(lent)],
+        [
+            f"{other}-{target} store, vanilla tuned on dev",
+            served.bleu(lent, **served.vanilla(lent)),
+        ],
+    ]
+    yield table(["System", "BLEU"], rows)
