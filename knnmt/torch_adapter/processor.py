@@ -73,9 +73,11 @@ class KnnLogitsProcessor:
         queries = keys.detach().reshape(len(scores), -1, width)[:, -1].float().cpu().numpy()
         distances, tokens, _ = memory.search(queries, options.k or memory.rule.k, options.nprobe)
         neighbors = within_vocabulary(distances, tokens, scores.shape[1])
+        moved = [torch.from_numpy(each).to(scores.device) for each in neighbors]
         mixed = ops.mix(
             scores.detach().contiguous(),
-            *(torch.from_numpy(each).to(scores.device) for each in neighbors),
+            moved[0],
+            moved[1],
             memory.rule.fixed(options)[0],
             self._weight,
             check=False,
