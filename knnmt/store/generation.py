@@ -98,12 +98,14 @@ def with_current_parts(folder: Path, attempt: Callable[[], Result]) -> Result:
                     raise
 
 
-def _load_terms(manifest: Manifest, columns: list[Columns], known: Terms) -> Terms:
+def _load_terms(manifest: Manifest, columns: list[Columns], previous: Generation | None) -> Terms:
     """Those of the emphasised entries that still exist, with their keys."""
-    missing = {each[:2]: each for each in manifest.emphasized if each not in known}
-    found, dtype = dict(known), entry_type(manifest)
-    for own in reversed(columns):  # the tail first, where new ones are
-        if missing and "keys" in own:
+    dtype, found, searched = entry_type(manifest), {}, set()
+    if previous and entry_type(previous.manifest) == dtype:
+        found, searched = dict(previous.terms), set(map(id, previous.columns))
+    missing = {each[:2]: each for each in manifest.emphasized if each not in found}
+    for own in columns:
+        if missing and "keys" in own and id(own) not in searched:
             for row in np.flatnonzero(np.isin(own["pairs"], [pair for pair, _ in missing])):
                 if each := missing.pop((own["pairs"][row], own["positions"][row]), None):
                     fields = tuple(own[name][row] for name in dtype.names or ())
@@ -139,8 +141,7 @@ def load_generation(folder: Path, previous: Generation | None = None) -> Generat
         for start in range(0, len(tail), FLAT_LIMIT):  # more than once only until upkeep is done
             columns.append(split_columns(tail[start : start + FLAT_LIMIT]))
             shards.append(Shard([as_segment(columns[-1])]))
-        is_alike = previous and previous.manifest.key_dtype == manifest.key_dtype
-        terms = _load_terms(manifest, columns, previous.terms if previous and is_alike else {})
+        terms = _load_terms(manifest, columns, previous)
         return Generation(manifest, shards, columns, removed, terms)
 
     return with_current_parts(folder, attempt)
