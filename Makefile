@@ -16,7 +16,12 @@ SENTENCE ?= Copy the card to another board to share it with your team.
 SANITIZED := build/sanitize
 COPIED := $(PROJECT) README.md LICENSE csrc knnmt bench docs examples python_tests
 
-.PHONY: demo install test lint format sanitize clean
+# `make gpu-check` has an environment of its own, because faiss-gpu and faiss-cpu cannot share one.
+GPU_VENV ?= .venv-gpu
+SANITIZED_GPU_TESTS = --error-exitcode 1 --kernel-name kns=knnmt $(GPU_PYTHON) -m pytest \
+	-k "cuda and not real_weights" $(addprefix python_tests/test_,ops.py cuda_engine.py cuda_retrieval.py)
+
+.PHONY: demo install test lint format sanitize cuda-build gpu-check clean
 
 demo: install
 	@printf '\nEnglish:          %s\n' "$(SENTENCE)"
@@ -54,6 +59,30 @@ sanitize: $(VENV)/.developing
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1 \
 		$(BIN)/python -m pytest --capture=sys $(TESTS)
+
+# Needs nvcc and no GPU: compiles and links the CUDA back end, and loads it beside the usual build.
+cuda-build: $(VENV)/.developing
+	PATH="$(BIN):$$PATH" cmake -S . -B build/cuda -G Ninja -DKNNMT_CUDA=1 \
+		-DPython_EXECUTABLE=$(BIN)/python -Dpybind11_DIR="$$($(BIN)/python -m pybind11 --cmakedir)"
+	PATH="$(BIN):$$PATH" cmake --build build/cuda --target _cuda
+	$(BIN)/python -c "import knnmt; knnmt.__path__.insert(0, 'build/cuda'); \
+		from knnmt import _cuda, devices; print('auto is', devices.open_device('auto', 'auto', 1).name)"
+
+ifndef GPU_PYTHON
+GPU_PYTHON := $(GPU_VENV)/bin/python
+gpu-check: $(GPU_VENV)/.gpu
+endif
+# Needs a GPU. The first line fails without one, or the tests would fall back on the emulator.
+gpu-check:
+	$(GPU_PYTHON) -c "from knnmt.self_check import check_gpu; check_gpu()"
+	$(GPU_PYTHON) -m pytest -k cuda
+	compute-sanitizer --tool memcheck $(SANITIZED_GPU_TESTS)
+	compute-sanitizer --tool racecheck $(SANITIZED_GPU_TESTS)
+	$(GPU_PYTHON) -m bench.gpu $(BENCH)
+
+$(GPU_VENV)/.gpu: $(PROJECT) $(NATIVE)
+	KNNMT_CUDA=1 $(MAKE) VENV=$(GPU_VENV) $(GPU_VENV)/.developing
+	touch $@
 
 clean:
 	rm -rf build dist *.egg-info knnmt/*.so $(VENV)/.installed $(VENV)/.developing

@@ -12,13 +12,15 @@ SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 def pytest_generate_tests(metafunc):
     """A test or fixture that takes `device` runs on each device of this machine.
 
-    Without a GPU, "cuda" is emulated, for all but the tests that load real weights.
+    Without a GPU, "cuda" is emulated, for all but the tests that would take too long.
     """
     if "device" in metafunc.fixturenames:
         from knnmt.engine import available_devices
 
         devices = available_devices()
-        heavy = "t5_small" in metafunc.fixturenames or "real_weights" in metafunc.function.__name__
+        heavy = "t5_small" in metafunc.fixturenames or metafunc.definition.get_closest_marker(
+            "heavy"
+        )
         if "cuda" not in devices and not heavy:
             devices.append("cuda-emulated")
         metafunc.parametrize("device", devices, scope="session", indirect=True)

@@ -71,6 +71,7 @@ def test_random_weights_match_transformers(make_family, name, device):
         pytest.param("facebook/bart-large-cnn", "", marks=large),
     ],
 )
+@pytest.mark.heavy
 def test_real_weights_match_transformers(name, prefix, device):
     model = load_model(name, "en", "de" if prefix else "en")
     tokenizer = tf.AutoTokenizer.from_pretrained(name)
@@ -81,6 +82,7 @@ def test_real_weights_match_transformers(name, prefix, device):
 
 
 @pytest.mark.parametrize("name", MAKERS)
+@pytest.mark.heavy
 def test_a_store_gives_its_own_wording_with_every_family(make_family, name, device, tmp_path):
     """Random weights produce the target only if start, language and eos tokens all line up."""
     source, target = "Open the file.", "Die Änderung öffnen."

@@ -235,6 +235,7 @@ SAMPLING = {
 
 @pytest.mark.parametrize("name", ["model", "store"])
 @pytest.mark.parametrize("case", SAMPLING)
+@pytest.mark.heavy
 def test_samples_follow_the_distribution(systems, name, case):
     system = systems[name]
     settings = {"sampling": True, "beam": 250, "nbest": 250, "length_penalty": 0} | SAMPLING[case]

@@ -6,7 +6,7 @@
 namespace knnmt::cuda {
 namespace {
 
-using Unlocked = py::gil_scoped_release;
+using Unlocked = ReleasedGil;
 
 std::unique_ptr<DeviceEntries> upload_entries(const py::tuple& segments, int width) {
   std::vector<Segment> own;
@@ -38,29 +38,35 @@ Array<float> project(const DeviceEntries& entries, const PackedMatrix& projectio
   return projected;
 }
 
-// Each shard is (host memory, size) or (entries, matrix, index, removed pairs, candidates),
-// followed by whatever must be kept alive for it.
+Buffer upload_ids(py::handle value, const char* name, py::ssize_t size) {
+  const auto ids = borrow<int32_t>(value, name, {size});
+  return size ? to_device(ids.data(), ids.nbytes()) : nullptr;
+}
+
+// Each is a knnmt.store.gpu_index._Placed.
+DeviceShard read_shard(py::handle placed, int width) {
+  DeviceShard shard;
+  shard.size = placed.attr("size").cast<int64_t>();
+  if (const py::object tokens = placed.attr("replaced_tokens"); !tokens.is_none())
+    shard.replaced_tokens = upload_ids(tokens, "replaced tokens", shard.size);
+  shard.reach = placed.attr("reach").cast<float>();
+  shard.host = placed.attr("host").cast<const Memory*>();
+  if (shard.host) return shard;
+  const py::object copy = placed.attr("copy"), index = placed.attr("index");
+  shard.entries = copy.attr("entries").cast<const DeviceEntries*>();
+  shard.matrix = copy.attr("matrix").cast<const PackedMatrix*>();
+  shard.candidates = copy.attr("candidates").cast<int>();
+  if (!index.is_none()) shard.index = index.cast<FaissIndex>();
+  shard.removed_count = py::len(placed.attr("removed"));
+  shard.removed = upload_ids(placed.attr("removed"), "removed pairs", shard.removed_count);
+  if (shard.entries->view.width != width || (shard.matrix && shard.matrix->inputs != width))
+    throw std::invalid_argument("expected keys of one width");
+  return shard;
+}
+
 std::unique_ptr<Memory> read_memory(const py::list& shards, int width, int threads) {
   std::vector<DeviceShard> native;
-  for (const py::handle each : shards) {
-    const auto parts = each.cast<py::tuple>();
-    DeviceShard& shard = native.emplace_back();
-    if (py::isinstance<Memory>(parts[0])) {
-      shard.host = parts[0].cast<const Memory*>();
-      shard.size = parts[1].cast<int64_t>();
-      continue;
-    }
-    shard.entries = parts[0].cast<const DeviceEntries*>();
-    shard.size = shard.entries->size;
-    shard.matrix = parts[1].cast<const PackedMatrix*>();
-    if (!parts[2].is_none()) shard.index = parts[2].cast<FaissIndex>();
-    const auto removed = borrow<int32_t>(parts[3], "removed pairs", {-1});
-    shard.removed_count = removed.size();
-    if (removed.size()) shard.removed = to_device(removed.data(), removed.nbytes());
-    shard.candidates = parts[4].cast<int>();
-    if (shard.entries->view.width != width || (shard.matrix && shard.matrix->inputs != width))
-      throw std::invalid_argument("expected keys of one width");
-  }
+  for (const py::handle each : shards) native.push_back(read_shard(each, width));
   return std::make_unique<DeviceMemory>(std::move(native), width, threads);
 }
 

@@ -124,6 +124,15 @@ struct ShortfallOp {
   int32_t* is_short;  // [rows]
 };
 
+// Applies Shard::replaced_tokens to the last `own` hits, and leaves k in their place.
+struct EmphasizeOp {
+  Hit* hits;  // [earlier + max(own, k), rows]
+  int rows, earlier, own, k;
+  const int32_t* replaced_tokens;
+  int64_t first;  // the shard's first entry
+  float reach;
+};
+
 struct KeepNearestOp {
   const Hit* hits;  // [count, rows]
   int rows, count, k;
@@ -156,6 +165,7 @@ Launch<AdvanceOp> advance(const AdvanceOp& op);
 Launch<ProposeOp> propose(const ProposeOp& op);
 Launch<MeasureOp> measure(const MeasureOp& op);
 Launch<ShortfallOp> find_shortfall(const ShortfallOp& op);
+Launch<EmphasizeOp> emphasize(const EmphasizeOp& op);
 Launch<KeepNearestOp> keep_nearest(const KeepNearestOp& op);
 Launch<ReadKeysOp> read_keys(const ReadKeysOp& op);
 

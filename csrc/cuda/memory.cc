@@ -89,6 +89,7 @@ void Retriever::retrieve(const DeviceMemory& memory, const Query& query, const N
   int count = 0;
   int64_t first = 0;
   for (const DeviceShard& shard : memory.shards) {
+    const int earlier = count;
     Hit* own = hits + size_t(count) * query.rows;
     if (shard.host) {
       count += ask_host(shard, query, first, memory.threads, own);
@@ -99,6 +100,11 @@ void Retriever::retrieve(const DeviceMemory& memory, const Query& query, const N
       op.entries.removed = {static_cast<const int32_t*>(shard.removed.get()), shard.removed_count};
       op.entries.excluded = excluded;
       count += shard.index ? ask_faiss(shard, op, query.k) : scan(shard, op);
+    }
+    if (const auto* replaced = static_cast<const int32_t*>(shard.replaced_tokens.get())) {
+      queue_.push(emphasize(
+          {hits, query.rows, earlier, count - earlier, query.k, replaced, first, shard.reach}));
+      count = earlier + query.k;
     }
     first += shard.size;
   }

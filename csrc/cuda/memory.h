@@ -31,6 +31,8 @@ cudaStream_t faiss_stream();
 // Its pointers are borrowed.
 struct DeviceShard {
   int64_t size = 0;
+  Buffer replaced_tokens;  // these two are as in Shard
+  float reach = 0;
   const Memory* host = nullptr;  // if set, it is searched there and nothing below is used
 
   const DeviceEntries* entries = nullptr;

@@ -1,5 +1,6 @@
 // From proposed entries to neighbours: hiding removed pairs, true distances, and the k nearest.
 #include "cuda/best.cuh"
+#include "retrieval/emphasis.h"
 
 namespace knnmt::cuda {
 namespace {
@@ -107,6 +108,31 @@ __global__ void shortfall_kernel(ShortfallOp op) {
   if (lane() == 0) op.is_short[row] = usable < op.k && measured.ids[(row + 1) * count - 1] >= 0;
 }
 
+__device__ bool is_nearer(const Hit& a, const Hit& b) {
+  return a.distance != b.distance ? a.distance < b.distance : a.entry < b.entry;
+}
+
+// A thread for each row.
+__global__ void emphasize_kernel(EmphasizeOp op) {
+  const size_t row = blockIdx.x * blockDim.x + threadIdx.x;
+  if (row >= size_t(op.rows)) return;
+  const auto hit = [&](size_t slot) -> Hit& { return op.hits[slot * op.rows + row]; };
+  const Hit none{kInfinity, -1, -1};
+  Hit usual = none, best{op.reach, -1, -1};
+  for (int i = 0; i < op.earlier; ++i) {
+    if (is_nearer(hit(i), usual)) usual = hit(i);
+  }
+  for (int i = op.earlier; i < op.earlier + op.own; ++i) {
+    const Hit own = hit(i);
+    if (is_nearer(own, best) &&
+        correction_applies(usual.token, op.replaced_tokens[own.entry - op.first], own.token))
+      best = own;
+  }
+  best.distance *= kCorrectionDistanceShare;
+  for (int i = 0; best.entry >= 0 && i < op.earlier; ++i) hit(i) = none;
+  for (int i = 0; i < op.k; ++i) hit(op.earlier + i) = best.entry >= 0 ? best : none;
+}
+
 // A hit's place is the number of hits that come before it.
 __global__ void keep_nearest_kernel(KeepNearestOp op) {
   const size_t row = blockIdx.x, first = row * op.found.stride;
@@ -122,8 +148,7 @@ __global__ void keep_nearest_kernel(KeepNearestOp op) {
 #pragma unroll 8
     for (int j = 0; j < op.count; ++j) {
       const Hit other = op.hits[size_t(j) * op.rows + row];
-      const bool earlier = other.entry != own.entry ? other.entry < own.entry : j < i;
-      place += other.distance != own.distance ? other.distance < own.distance : earlier;
+      place += j < i ? !is_nearer(own, other) : is_nearer(other, own);
     }
     if (place < op.k) write(place, own);
   }
@@ -152,6 +177,10 @@ Launch<MeasureOp> measure(const MeasureOp& op) {
 
 Launch<ShortfallOp> find_shortfall(const ShortfallOp& op) {
   return {shortfall_kernel, warp_blocks(op.measured.rows), kNeighborThreads, op};
+}
+
+Launch<EmphasizeOp> emphasize(const EmphasizeOp& op) {
+  return {emphasize_kernel, dim3(pieces(op.rows, kWarp)), kWarp, op};
 }
 
 Launch<KeepNearestOp> keep_nearest(const KeepNearestOp& op) {

@@ -5,19 +5,23 @@
 
 namespace knnmt::cuda {
 
-// The tokens that may be drawn: the model's, then those that only a store can write.
+// The tokens that may be drawn, in the CPU's order, so that a seed gives the same samples. Those
+// that only a store can write come first, unless top-k or top-p puts all in order of id.
 struct Drawable {
   __device__ int size() const { return vocabulary + k; }
 
   __device__ Candidate operator[](int i) const {
-    if (i < vocabulary) return {log_probs[i], i};
-    return voted[i - vocabulary].token >= vocabulary ? voted[i - vocabulary] : no_candidate();
+    const int token = by_id ? i : i - k;
+    if (token >= 0 && token < vocabulary) return {log_probs[token], token};
+    const Candidate own = voted[by_id ? i - vocabulary : i];
+    return own.token >= vocabulary ? own : no_candidate();
   }
 
   const float* log_probs;
   int vocabulary;
   const Candidate* voted;
   int k;
+  bool by_id;
 };
 
 // A number that orders candidates as `outranks` does.
@@ -41,7 +45,7 @@ struct Tally {
 // Top-p overrides top-k, as in fairseq.
 __device__ inline uint64_t find_bar(const Drawable& tokens, const SearchRules& rules) {
   uint64_t bar = 0;
-  if (rules.top_p <= 0 && rules.top_k <= 0) return bar;
+  if (!tokens.by_id) return bar;
   int enough = tokens.size(), too_few = 0;
   for (uint64_t bit = uint64_t(1) << 63; bit && enough > too_few + 1; bit /= 2) {
     Tally tally{0, 0};
@@ -75,7 +79,7 @@ __device__ inline Candidate draw(const Drawable& tokens, uint64_t bar, double fr
   for (int i = 0; i < stretch; ++i) own += mass(threadIdx.x * stretch + i);
   masses[threadIdx.x] = own;
   double remaining = fraction * across_block(own, Sum());
-  if (threadIdx.x != 0) return best;
+  if (threadIdx.x != 0 || !(best.log_prob > -kInfinity)) return best;
   unsigned thread = 0;
   while (thread + 1 < blockDim.x && remaining >= masses[thread]) remaining -= masses[thread++];
   for (int i = thread * stretch; i < tokens.size(); ++i) {

@@ -35,13 +35,22 @@ __device__ void force(Selection& shared, const Softmax<float>& model, const Beam
 __device__ void sample(Selection& shared, const Softmax<float>& model, const Row& row,
                        float* logits, Candidate* places) {
   const Beam& beam = *row.beam;
-  const Drawable tokens{logits, model.logits.size, shared.pool, beam.rule.k};
+  const Drawable tokens{logits, model.logits.size, shared.pool, beam.rule.k,
+                        beam.rules.top_p > 0 || beam.rules.top_k > 0};
   write_mixed(model, shared.mix.weight, shared.pool, tokens.k, logits);
   __syncthreads();
   for (int i = threadIdx.x; i < tokens.vocabulary; i += kSelectThreads)
     logits[i] = admitted(row, {logits[i], i}).log_prob;
+  Votes& votes = shared.votes;
   for (int i = threadIdx.x; i < tokens.k; i += kSelectThreads)
-    shared.pool[i] = admitted(row, shared.pool[i]);
+    votes.log_probs[i] = admitted(row, shared.pool[i]).log_prob;
+  __syncthreads();
+  for (int i = threadIdx.x; i < tokens.k; i += kSelectThreads) {
+    int place = tokens.by_id ? 0 : i;
+    for (int j = 0; tokens.by_id && j < tokens.k; ++j)
+      place += j < i ? votes.tokens[j] <= votes.tokens[i] : votes.tokens[j] < votes.tokens[i];
+    shared.pool[place] = {votes.log_probs[i], votes.tokens[i]};
+  }
   __syncthreads();
   const Candidate drawn =
       draw(tokens, find_bar(tokens, beam.rules), uniform(beam, row.hypothesis), shared.masses);

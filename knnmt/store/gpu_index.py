@@ -30,7 +30,7 @@ _NOTHING = np.empty(0, np.int32)
 _lock = threading.Lock()
 # Generations share their shards, so an edit moves only the store's small tail to the GPU again.
 _copies: WeakKeyDictionary[Shard, _Copy | None] = WeakKeyDictionary()
-_memories: WeakKeyDictionary[Memory, dict[int | None, Any]] = WeakKeyDictionary()
+_memories: WeakKeyDictionary[Memory, dict[tuple[int | None, bool], Any]] = WeakKeyDictionary()
 
 
 @dataclass
@@ -39,13 +39,14 @@ class _Copy:
 
     entries: Any
     matrix: Any
+    candidates: int = FLAT_CANDIDATES
     index: Any = None
     lists: int = 0
     handles: dict[int | None, tuple[Any, Any]] = field(default_factory=dict)
 
-    def native(self, removed: Any, nprobe: int | None) -> tuple[Any, ...]:
+    def handle(self, nprobe: int | None) -> Any:
         if self.index is None:
-            return self.entries, self.matrix, None, removed, FLAT_CANDIDATES, self
+            return None
         if nprobe not in self.handles:
             import faiss
 
@@ -54,21 +55,37 @@ class _Copy:
             # Only the first is checked: later, a worker may be searching, and Faiss allows one.
             attach = native_handle if self.handles else checked_handle
             self.handles[nprobe] = attach(self.index, parameters), parameters
-        return self.entries, self.matrix, self.handles[nprobe][0], removed, INDEX_CANDIDATES, self
+        return self.handles[nprobe][0]
 
 
-def on_gpu(memory: Memory, nprobe: int | None, threads: int) -> Any:
+class _Placed:
+    """A shard as the core reads it: a `copy` and its `index`, or else a `host` memory."""
+
+    def __init__(
+        self, shard: Shard, copy: _Copy | None, removed: Any, nprobe: int | None, emphasis: bool
+    ) -> None:
+        self.size, self.removed, self.copy = len(shard), removed, copy
+        self.replaced_tokens, self.reach = shard.replaced_tokens, shard.reach if emphasis else 0
+        self.index = copy and copy.handle(nprobe)
+        self.plain = Memory([Shard(shard.segments, shard.index)], Rule(1), removed)
+        self.host = None if copy else self.plain.native(nprobe)
+
+
+def on_gpu(memory: Memory, nprobe: int | None, threads: int, emphasis: bool = True) -> Any:
     """The core's handle on a memory. `threads` search whatever has to stay on the host."""
     with _lock:
         views = _memories.setdefault(memory, {})
-        if nprobe not in views:
-            shards = [_native(shard, removed, nprobe) for shard, removed in memory.parts]
+        if (nprobe, emphasis) not in views:
+            shards = [
+                _Placed(shard, _copy_of(shard), removed, nprobe, emphasis)
+                for shard, removed in memory.parts
+            ]
             width = memory.parts[0][0].width if shards else 0
-            views[nprobe] = cuda_module().memory(shards, width, threads)
-        return views[nprobe]
+            views[nprobe, emphasis] = cuda_module().memory(shards, width, threads)
+        return views[nprobe, emphasis]
 
 
-def _native(shard: Shard, removed: Any, nprobe: int | None) -> tuple[Any, ...]:
+def _copy_of(shard: Shard) -> _Copy | None:
     if shard not in _copies:
         try:
             _copies[shard] = _copy_indexed(shard, shard.index) if shard.index else _copy_flat(shard)
@@ -79,13 +96,7 @@ def _native(shard: Shard, removed: Any, nprobe: int | None) -> tuple[Any, ...]:
                 f"{len(shard):,}",
                 first_line(error),
             )
-    if copy := _copies[shard]:
-        return copy.native(removed, nprobe)
-    return _on_host(shard, removed, nprobe), len(shard), shard.index
-
-
-def _on_host(shard: Shard, removed: Any, nprobe: int | None) -> Any:
-    return Memory([shard], Rule(1), removed).native(nprobe)
+    return _copies[shard]
 
 
 def _upload(shard: Shard, more_bytes: int) -> Any:
@@ -126,7 +137,7 @@ def _copy_indexed(shard: Shard, index: Index) -> _Copy:
     entries = _upload(shard, index_bytes + _FAISS_SCRATCH_BYTES)
     matrix = None if projection is None else _matrix(projection[:, :-1], projection[:, -1])
     lists = host.nlist if isinstance(host, faiss.IndexIVF) else 0
-    copy = _Copy(entries, matrix, _clone_to_gpu(host), lists)
+    copy = _Copy(entries, matrix, INDEX_CANDIDATES, _clone_to_gpu(host), lists)
     for start in range(0, len(shard) if derived else 0, _BLOCK):
         copy.index.add(entries.project(matrix, start, min(_BLOCK, len(shard) - start)))
     _check(shard, copy, has_keys)
@@ -196,9 +207,8 @@ def _check(shard: Shard, copy: _Copy, has_keys: bool) -> None:
     else:
         shape = _CHECKED_QUERIES, shard.width
         queries = np.random.default_rng(0).standard_normal(shape, np.float32)
-    gpu = cuda_module().memory([copy.native(_NOTHING, None)], shard.width, 1)
-    found, expected = (
-        each.search(queries, 1)[0] for each in (gpu, _on_host(shard, _NOTHING, None))
-    )
+    placed = _Placed(Shard(shard.segments, shard.index), copy, _NOTHING, None, False)
+    found = cuda_module().memory([placed], shard.width, 1).search(queries, 1)[0]
+    expected = placed.plain.search(queries, 1)[0]
     if np.mean(found <= 1.1 * expected + 1e-3) < 0.5:
         raise DeviceError("the GPU index misses neighbours that the CPU's finds.")
