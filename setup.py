@@ -14,7 +14,7 @@ from setuptools.command.build_ext import build_ext
 
 # The engine calls into Faiss by symbol, so only releases that the tests have passed on are allowed.
 # The two packages overwrite each other, so a build depends on just one.
-FAISS_CPU, FAISS_GPU = "faiss-cpu>=1.15.1,<=1.16.1", "faiss-gpu==1.15.1"
+FAISS_CPU, FAISS_GPU = "faiss-cpu>=1.15.1,<=1.16.1,!=1.16.0", "faiss-gpu==1.15.1"
 DEPENDENCIES = [
     "babel",
     "huggingface_hub",
@@ -23,7 +23,7 @@ DEPENDENCIES = [
     "polib",
     "python-dateutil",
     "rich",
-    "sacrebleu",
+    "sacrebleu>=2.6,<3",  # evaluation resamples its per-sentence statistics
     "sacremoses",
     "sentencepiece",
     "tokenizers>=0.23.1,<0.24",  # 1.0 has another API, and transformers does not take it yet

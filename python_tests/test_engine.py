@@ -2,8 +2,11 @@
 
 import multiprocessing
 import signal
+import subprocess
+import sys
 import threading
 from concurrent.futures import CancelledError, ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -120,6 +123,24 @@ def test_ctrl_c_interrupts_a_wait(model):
     assert all(job.done() for job in jobs)
     with pytest.raises(KnnmtError, match="closed"):
         engine.submit([Search([2])])
+
+
+def test_a_program_may_end_while_a_daemon_thread_waits():
+    program = """
+import threading, time
+from random_transformer import random_model
+from knnmt import Options
+from knnmt.engine import Engine, Search
+
+class SlowToGo:
+    def __del__(self, sleep=time.sleep):
+        sleep(0.3)
+
+request = Search([5, 2], Options(beam=64, exact=True, min_length=200, max_length=200))
+engine, slow = Engine(random_model(), device="cpu", threads=1), SlowToGo()
+threading.Thread(target=engine.submit([request] * 2000)[-1].result, daemon=True).start()
+"""
+    subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parent, check=True)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

@@ -4,6 +4,7 @@
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
+#include <unistd.h>
 
 #include <stdexcept>
 #include <string>
@@ -20,6 +21,29 @@ void bind_engine(py::module_& module);
 void bind_callbacks(py::module_& module);
 void bind_host_model(py::module_& module);
 void bind_ops(py::module_& module);
+
+// Python ends a daemon thread that asks for the GIL during exit by unwinding it, which from
+// pybind11's own guard aborts the process. This one leaves the thread asleep instead.
+class ReleasedGil {
+ public:
+  ReleasedGil() = default;
+  ReleasedGil(const ReleasedGil&) = delete;
+  ~ReleasedGil() { restore(state_); }
+
+ private:
+  [[gnu::noinline]] static void restore(PyThreadState* state) {
+    struct Unwinding {
+      bool underway = true;
+      ~Unwinding() {
+        while (underway) pause();
+      }
+    } unwinding;
+    PyEval_RestoreThread(state);
+    unwinding.underway = false;
+  }
+
+  PyThreadState* state_ = PyEval_SaveThread();
+};
 
 template <class T>
 using Array = py::array_t<T, py::array::c_style>;

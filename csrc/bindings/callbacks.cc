@@ -19,7 +19,7 @@ struct Visit {
 
 void shut_out_visits() {
   exiting = true;
-  const py::gil_scoped_release release;
+  const ReleasedGil release;
   while (visits > own_visits) std::this_thread::sleep_for(std::chrono::milliseconds(1));
 }
 
@@ -67,7 +67,7 @@ void call_python(const std::function<void()>& work) {
 
 void wait_for_engine(std::function<void()> wait, py::object owners) {
   if (own_visits) return std::thread([wait, held = hold(owners)] { wait(); }).detach();
-  const py::gil_scoped_release release;
+  const ReleasedGil release;
   wait();
 }
 

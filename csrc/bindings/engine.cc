@@ -38,7 +38,7 @@ class JobHandle {
   Job& finished() const {
     while (!job->done()) {
       if (PyErr_CheckSignals()) throw py::error_already_set();
-      const py::gil_scoped_release release;
+      const ReleasedGil release;
       job->wait(50ms);
     }
     if (job->error) std::rethrow_exception(job->error);

@@ -105,7 +105,7 @@ py::tuple load_transformer(const Device& device, py::handle spec, int unknown,
                                               key, "key type")};
   std::shared_ptr<Model> model;
   {
-    const py::gil_scoped_release release;
+    const ReleasedGil release;
     model = make_transformer(native, device);
   }
   return py::make_tuple(model, read.arrays);

@@ -118,7 +118,7 @@ void mix_on_host(const DenseOp& op) {
 void bind_ops(py::module_& module) {
   py::class_<DenseOp>(module, "DenseOp")
       .def(py::init(&make_op))
-      .def("run_on_host", mix_on_host, py::call_guard<py::gil_scoped_release>());
+      .def("run_on_host", mix_on_host, py::call_guard<ReleasedGil>());
   module.attr("MAX_NEIGHBORS") = kMaxNeighbors;
 }
 

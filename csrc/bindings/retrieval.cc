@@ -38,7 +38,7 @@ std::unique_ptr<Memory> read_memory(const py::list& shards, int width) {
 // On a thread of its own, because a search sets its caller's OpenMP thread count.
 template <class Work>
 void run_apart(const Work& work) {
-  const py::gil_scoped_release release;
+  const ReleasedGil release;
   std::async(std::launch::async, work).get();
 }
 
