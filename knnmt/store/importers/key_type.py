@@ -23,7 +23,8 @@ def choose_key(model: Model, sample: NDArray[Any] | None, given: str | None, usu
     """`sample` is None where the keys are gone: only `given` or the toolkit's habit can tell."""
     if given is not None and given not in KEYS:
         raise InputError(f"key: expected one of {', '.join(KEYS)}, got {given!r}.")
-    if sample is None or sample.shape[1] != model.key_width:  # a wrong width is named later
+    # A torch module's norms are not known, and a wrong width is named later.
+    if sample is None or not model.members or sample.shape[1] != model.key_width:
         return given or usual
     errors = {key: _misfit(sample, norm) for key, norm in _norms(model).items()}
     limit = min(2 * min(errors.values(), default=0), _TOLERANCE)
