@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
@@ -18,6 +18,7 @@ from knnmt.options import Options
 from knnmt.store.generation import Generation
 from knnmt.text import Prepared, TextHandler
 
+_LOOP_NGRAM = 4
 _log = logging.getLogger("knnmt")
 
 
@@ -109,12 +110,11 @@ def finish(engine: Engine, pending: Pending) -> Translation:
     if pending.stored is not None:
         return made([pending.stored], [0.0], reused=True)
     sentences = [
-        Sentence(text, list(job.request.source), job.result())
+        Sentence(text, list(job.request.source), _hypotheses(engine, job))
         for text, job in zip(pending.sentences, pending.jobs, strict=True)
     ]
     if not sentences:
         return made([pending.prepared.restore([]) if pending.prepared else pending.line], [0.0])
-    _warn_if_cut(engine, pending, sentences)
     texts, scores = [], []
     # The nth translation of a line joins the nth of each of its sentences.
     for rank in range(max(len(sentence.hypotheses) for sentence in sentences)):
@@ -134,13 +134,20 @@ def require_fit(model: Model, text: str, source: Sequence[int]) -> None:
         )
 
 
-def _warn_if_cut(engine: Engine, pending: Pending, sentences: Sequence[Sentence]) -> None:
-    if pending.options.max_length is not None or pending.options.sampling:
-        return
-    for job, sentence in zip(pending.jobs, sentences, strict=True):
-        assert isinstance(job.request, Search)
-        if len(sentence.hypotheses[0].tokens) > (cap := engine.length_cap(job.request)):
-            _log.warning("A translation ran to the limit of %d tokens and was ended.", cap)
+def _hypotheses(engine: Engine, job: Job) -> list[Hypothesis]:
+    """A search that runs to the default length cap is in a loop, so it gets one try without."""
+    request, found = job.request, job.result()
+    assert isinstance(request, Search)
+    options, cap = request.options, engine.length_cap(request)
+    if options.max_length is not None or options.sampling or len(found[0].tokens) <= cap:
+        return found
+    if options.takes_shortcuts and not options.no_repeat_ngram:
+        unlooped = replace(request, options=replace(options, no_repeat_ngram=_LOOP_NGRAM))
+        (again,) = engine.run([unlooped])
+        if len(again[0].tokens) <= cap:
+            return again
+    _log.warning("A translation ran to the limit of %d tokens and was ended.", cap)
+    return found
 
 
 def _align(

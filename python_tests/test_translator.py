@@ -6,6 +6,7 @@ import sys
 from dataclasses import fields
 from queue import Queue
 
+import numpy as np
 import pytest
 
 from knnmt import Datastore, InputError, Options, Pair, StoreError, Translator
@@ -75,6 +76,24 @@ def test_nbest_is_ranked_and_samples_depend_on_seed_and_line(translator):
     ]
     assert samples[0] == samples[1] != samples[2]
     assert len(set(samples[0])) > 1
+
+
+def test_a_sentence_that_loops_is_searched_again(translator, tmp_path, caplog):
+    def loop(distances, tokens, log_probs):
+        stuck = np.full_like(log_probs, -30)
+        stuck[:, [20, translator.model.tokens.eos]] = 0, -10
+        return stuck
+
+    store = Datastore.build(tmp_path / "store", [("Open", "Offen")], model=translator.engine)
+
+    def tokens(**options):
+        (found,) = translator.results(["Save"], stores=[store], mixer=loop, beam=1, **options)
+        return found.sentences[0].hypotheses[0].tokens[:-1]
+
+    assert tokens() == [20] * 4
+    assert not caplog.records
+    assert len(tokens(exact=True)) > 20
+    assert "ran to the limit" in caplog.text
 
 
 def test_stored_translations_are_reused_by_store_and_context(translator, tmp_path):
