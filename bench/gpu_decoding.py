@@ -100,13 +100,16 @@ def recall(found: Any, truth: Any) -> float:
 
 def transformers_model(size: str) -> Any:
     width, heads, inner, layers, vocabulary = SIZES[size]
-    config: Any
     if size == "t5-small":
-        config = transformers.T5Config(vocab_size=vocabulary, decoder_start_token_id=0)
+        config = transformers.AutoConfig.for_model(
+            "t5", vocab_size=vocabulary, decoder_start_token_id=0
+        )
     else:
         shape = {"layers": layers, "attention_heads": heads, "ffn_dim": inner}
         both = {f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in shape.items()}
-        config = transformers.BartConfig(vocab_size=vocabulary, d_model=width, **both)
+        config = transformers.AutoConfig.for_model(
+            "bart", vocab_size=vocabulary, d_model=width, **both
+        )
     return transformers.AutoModelForSeq2SeqLM.from_config(config).to(torch.bfloat16).eval()
 
 
@@ -129,7 +132,7 @@ def vanilla(workload: Workload, queries: Tensor, truth: Any) -> tuple[float, flo
         model = transformers_model(workload.size)
         values = torch.tensor(workload.values()).long()
         retrieval = TensorRetrieval(index, values, K, TEMPERATURE, WEIGHT)
-        lengths = {"min_new_tokens": workload.length, "max_new_tokens": workload.length}
+        lengths: Any = {"min_new_tokens": workload.length, "max_new_tokens": workload.length}
 
         def timed(count: int, repeats: int) -> float:
             arguments = model, workload.sources(count), retrieval

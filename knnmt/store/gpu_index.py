@@ -150,7 +150,7 @@ def _byte_index(shard: Shard, index: Index) -> Any:
 
     own = index.faiss_index
     derived = faiss.index_factory(own.d, f"IVF{own.nlist},SQ8")
-    derived.quantizer.add(own.quantizer.reconstruct_n(0, own.nlist))
+    derived.quantizer.add(np.asarray(own.quantizer.reconstruct_n(0, own.nlist)))
     derived.nprobe = min(own.nprobe, _MOST_PROBES)
     derived.train(index.project(np.concatenate(list(sample_keys(shard.segments, _TRAINING_KEYS)))))
     return derived

@@ -128,7 +128,7 @@ class Index:
                 return _core.faiss_finder(native), parameters
             assert parameters is not None
             weight, bias = self.projection[:, :-1].copy(), self.projection[:, -1].copy()
-            centroids = index.quantizer.reconstruct_n(0, index.nlist)
+            centroids = np.asarray(index.quantizer.reconstruct_n(0, index.nlist))
             return _core.list_finder(native, weight, bias, centroids, parameters.nprobe), parameters
         except RuntimeError as error:
             raise StoreError(
@@ -151,8 +151,10 @@ def checked_handle(index: Any, parameters: Any) -> Any:
         raise RuntimeError("it is not a faiss.Index")
     native = native_handle(index, parameters)
     queries = np.sin(np.arange(2 * index.d, dtype=np.float32)).reshape(2, -1)
+    expected: Any = np.empty((2, 4), np.float32), np.empty((2, 4), np.int64)
+    # Not `search`, which loses its parameters once anyone imports faiss.contrib.torch_utils.
     with _faiss_threads(1):
-        expected = index.search(queries, 4, params=parameters)
+        index.search_c(2, faiss.swig_ptr(queries), 4, *map(faiss.swig_ptr, expected), parameters)
     if not all(map(np.array_equal, native.search(queries, 4), expected)):
         raise RuntimeError("its results differ from Python's")
     return native
