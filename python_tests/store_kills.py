@@ -123,7 +123,8 @@ def main(kills):
             seconds = rng.uniform(0, longest[kind]) if kind in longest else None
             was_killed, elapsed = trial(kind, folder / "store", base, model, seconds, rng)
             landed[kind] += was_killed
-            longest[kind] = max(longest.get(kind, 0), elapsed)
+            # Follows the machine's pace, so that kills cover a whole run and few come too late.
+            longest[kind] = 1.1 * longest[kind] if was_killed else elapsed
     print(f"{landed.total()} kills {dict(landed)}: nothing lost, and every store opened.")
 
 
