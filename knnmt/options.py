@@ -1,4 +1,4 @@
-"""Every option of a translation, with the one name, default and help text that all interfaces use."""
+"""Every option of a translation: one name, default and help text, shared by all interfaces."""
 
 from __future__ import annotations
 
