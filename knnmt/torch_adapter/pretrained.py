@@ -107,6 +107,7 @@ class TransformersAdapter(Adapter):
             order = order[swap]
             state, keys, logits, _ = self.step(state, swap, column[order])
             for found, wanted in [(keys, whole.keys), (logits, whole.logits)]:
+                assert found is not None
                 wanted = wanted[order, position]
                 if not (wanted - found).abs().max() <= _TOLERANCE * wanted.abs().max():
                     raise ValueError("its steps disagree with a whole pass")
