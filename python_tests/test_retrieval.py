@@ -132,11 +132,10 @@ def test_an_index_is_saved_whole_and_extended_without_changing(indexed, tmp_path
 
 def test_a_call_that_disagrees_with_python_s_is_refused():
     class Shifted(faiss.IndexFlatL2):
-        def search(self, *arguments, **settings):
-            distances, ids = super().search(*arguments, **settings)
-            return distances + 1, ids
+        def search_c(self, rows, queries, *outputs):
+            super().search_c(rows, faiss.swig_ptr(others), *outputs)
 
-    index = Shifted(WIDTH)
+    index, others = Shifted(WIDTH), clustered(2, seed=2)
     index.add(clustered(10, seed=1))
     with pytest.raises(StoreError, match=rf"Shifted of Faiss {faiss.__version__}.*differ"):
         Index.from_faiss(index).finder(None)
