@@ -60,7 +60,10 @@ class Vanilla:
         results = map_batches(jobs) if map_batches else starmap(self.generate, jobs)
         outputs = dict(zip(chain(*batches), chain(*results), strict=True))
         ordered = [outputs[i][: length_cap(len(source))] for i, source in enumerate(sources)]
-        return self.tokenizer.batch_decode(ordered, skip_special_tokens=True)
+        # Cleaning up would remove spaces that the model wrote, and that the other systems keep.
+        return self.tokenizer.batch_decode(
+            ordered, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
 
     def generate(self, sources: list[list[int]], beam: int) -> list[list[int]]:
         cap = length_cap(max(map(len, sources)))
