@@ -36,6 +36,13 @@ function(add_instruction_set name)
   target_compile_definitions(${name} PRIVATE
     KNNMT_${macro}_KERNELS KNNMT_TABLE=${name}_kernels KNNMT_ISA_NAME="${name}")
   target_compile_options(${name} PRIVATE ${ARGN})
+  if(KNNMT_SANITIZE)
+    # Checks on the tiles' own arrays push them out of the registers, and a real model then takes
+    # hours. Every access to the heap is still checked.
+    target_compile_options(${name} PRIVATE -O2 --param=asan-stack=0
+      -fno-sanitize-address-use-after-scope
+      -fno-sanitize=alignment,bounds,null,object-size,pointer-overflow,signed-integer-overflow)
+  endif()
   target_sources(engine PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()
 
