@@ -48,6 +48,7 @@ format: $(VENV)/.developing
 # Builds and tests a copy, so the usual build stays as it is. Python itself is not instrumented:
 # the runtime must be preloaded, with libstdc++ for its exception hook, and Python's leaks ignored.
 # pytest leaves the file descriptors alone, or a fatal report would be lost with its capture.
+# The CUDA emulator is left out: it has guards of its own, and its fibers crawl under ASan.
 sanitize: $(VENV)/.developing
 	mkdir -p $(SANITIZED)
 	cd $(SANITIZED) && rm -rf $(COPIED)
@@ -58,7 +59,7 @@ sanitize: $(VENV)/.developing
 	cd $(SANITIZED) && PYTHONPATH="$$PWD" \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1 \
-		$(BIN)/python -m pytest --capture=sys $(TESTS)
+		$(BIN)/python -m pytest --capture=sys -k "not cuda" $(TESTS)
 
 # Needs nvcc and no GPU: compiles and links the CUDA back end, and loads it beside the usual build.
 cuda-build: $(VENV)/.developing
