@@ -1,5 +1,6 @@
 """The page, in headless Chromium."""
 
+import os
 import shutil
 import threading
 from functools import partial
@@ -35,7 +36,9 @@ def translator(tmp_path_factory, tiny_model):
 @pytest.fixture(scope="module")
 def browser():
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=OFFLINE)
+        # A sanitizer's preloaded runtime is for Python; Chromium does not start under it.
+        environment = os.environ | {"LD_PRELOAD": ""}
+        yield playwright.chromium.launch(executable_path=CHROMIUM, args=OFFLINE, env=environment)
 
 
 @pytest.fixture
