@@ -58,6 +58,11 @@ class Job:
         return self._native.decoder_rows()
 
 
+def require_key_type(key: str) -> None:
+    if key not in KEY_TYPES:
+        raise InputError(f"key: expected one of {', '.join(KEY_TYPES)}, got {key!r}.")
+
+
 def _require_adapter_settings(device: str, precision: str, key: str) -> None:
     if device not in ("auto", "cpu") or precision not in ("auto", "float32") or key != KEY_TYPES[0]:
         raise InputError(
@@ -78,8 +83,7 @@ class Engine:
         threads: int | None = None,
         key: str = "ffn_input",
     ) -> None:
-        if key not in KEY_TYPES:
-            raise InputError(f"key: expected one of {', '.join(KEY_TYPES)}, got {key!r}.")
+        require_key_type(key)
         self.model, self.key = model, key
         adapted: Any = None if model.members else model  # from knnmt.torch_adapter
         self.has_attention: bool = not adapted or adapted.has_attention

@@ -11,18 +11,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from knnmt.engine import require_key_type
 from knnmt.errors import InputError
 from knnmt.models import Model
 from knnmt.models.spec import Norm
 
-KEYS = ("ffn_input", "layer_output", "final")
 _TOLERANCE = 0.01  # well above the rounding of a model run in 16 bits
 
 
 def choose_key(model: Model, sample: NDArray[Any] | None, given: str | None, usual: str) -> str:
     """`sample` is None where the keys are gone: only `given` or the toolkit's habit can tell."""
-    if given is not None and given not in KEYS:
-        raise InputError(f"key: expected one of {', '.join(KEYS)}, got {given!r}.")
+    if given is not None:
+        require_key_type(given)
     # A torch module's norms are not known, and a wrong width is named later.
     if sample is None or not model.members or sample.shape[1] != model.key_width:
         return given or usual
