@@ -75,6 +75,14 @@ def test_a_store_brings_its_wording_and_letters_that_the_model_lacks(t5_small, t
     assert plain.translate([unrelated], stores=[store]) == plain.translate([unrelated])
 
 
+def test_a_lone_pair_does_not_replace_a_sentence_s_noun(t5_small, tmp_path):
+    pairs = [("Save the document.", "Dokument sichern.")]
+    translator = Translator(store=Datastore.build(tmp_path / "store", pairs, model=t5_small))
+    table, image = translator.translate(["Save the table.", "Save the image."])
+    assert "Tabelle" in table
+    assert "Bild" in image
+
+
 def test_screened_scores_are_close_to_the_full_layer_s(t5_small):
     assert load_screen(t5_small, threads=1) is not None
     engine = Translator(t5_small, device="cpu").engine
