@@ -71,7 +71,7 @@ class Grid:
     weights: Sequence[float]
     losses: NDArray[np.float64]  # [ks, temperatures, weights], in nats a token
     trials: list[Trial]
-    current_bleu: float  # under the rule that the store has now
+    current_bleu: float | None  # under the rule that the store has now
 
     def likeliest(self, place: int) -> tuple[int, float, float]:
         """The best k and T for the weight at this place, and their loss."""
@@ -79,10 +79,12 @@ class Grid:
         return self.ks[row], self.temperatures[column], float(self.losses[row, column, place])
 
     @property
+    def best(self) -> Trial:
+        return max(self.trials, key=lambda trial: (trial.bleu, -trial.loss))
+
+    @property
     def rule(self) -> Rule:
-        """That of the trial with the highest BLEU."""
-        best = max(self.trials, key=lambda trial: (trial.bleu, -trial.loss))
-        return Rule(best.k, self.scale, best.temperature, best.weight)
+        return Rule(self.best.k, self.scale, self.best.temperature, self.best.weight)
 
 
 class Neighbors(NamedTuple):
@@ -98,8 +100,14 @@ class DevSet:
     """The pairs that a store (by default the translator's) lacks, as the model sees them."""
 
     def __init__(
-        self, translator: Translator, pairs: Iterable[PairLike], store: Datastore | None = None
+        self,
+        translator: Translator,
+        pairs: Iterable[PairLike],
+        store: Datastore | None = None,
+        *,
+        exact: bool = False,
     ) -> None:
+        """An `exact` search reuses no stored translation, so for that one every pair counts."""
         stores = [store] if store else translator.stores
         if len(stores) != 1:
             raise InputError(f"Tuning needs one store, got {len(stores)}.")
@@ -110,7 +118,7 @@ class DevSet:
             raise InputError(f'"{self.store.path}" has no entries to tune for. Add pairs first.')
         self.encoder = Encoder(self.engine, self.generation.manifest)
         given = usable_pairs(pairs)
-        stored = are_stored([self.store], given)
+        stored = are_stored([] if exact else [self.store], given)
         new = [pair for pair, is_stored in zip(given, stored, strict=True) if not is_stored]
         rows = [
             Row.of(0, new[place])
@@ -176,14 +184,16 @@ def search_grid(
     ks: Sequence[int] = KS,
     temperatures: Sequence[float] | None = None,
     weights: Sequence[float] = WEIGHTS,
-    trials: int = 4,
+    trials: int = 3,
+    compare: bool = True,
     tokenize: str | None = None,
     **options: Any,
 ) -> Grid:
     """Finds k, T and λ for the paper's rule. `options` are those of `Options`, for translating.
 
     One retrieval gives the references' likelihood under every setting. BLEU then chooses among
-    `trials` weights, each with its likeliest k and T.
+    `trials` weights, each with its likeliest k and T, and more for as long as the best is the
+    lowest or highest tried. `compare` also scores the store's present rule.
     """
     axes = {"k": ks, "knn_temperature": temperatures or [1.0], "knn_weight": weights}
     if trials < 1 or not all(map(len, axes.values())) or axes.keys() & options.keys():
@@ -192,7 +202,7 @@ def search_grid(
         for value in values:
             translator.options(**options, **{name: value})
     metric = bleu_metric(translator.model.target, tokenize)
-    dev = DevSet(translator, pairs, store)
+    dev = DevSet(translator, pairs, store, exact=options.get("exact", False))
     found = dev.neighbors(max(ks))
     ks, weights = sorted(set(ks)), sorted(set(weights))
     temperatures = sorted(set(temperatures or usual_temperatures(found.distances)))
@@ -204,13 +214,21 @@ def search_grid(
         return metric.corpus_score(outputs, [[pair.target for pair in dev.pairs]]).score
 
     scale = dev.generation.memory.rule.scale
-    grid = Grid(len(dev.pairs), scale, ks, temperatures, weights, losses, [], bleu())
+    current = bleu() if compare else None
+    grid = Grid(len(dev.pairs), scale, ks, temperatures, weights, losses, [], current)
     # BLEU prefers a larger weight than likelihood does.
     first = max(0, min(int(losses.min(axis=(0, 1)).argmin()), len(weights) - trials))
-    for place, weight in list(enumerate(weights))[first : first + trials]:
-        k, temperature, loss = grid.likeliest(place)
-        score = bleu(k=k, knn_temperature=temperature, knn_weight=weight)
-        grid.trials.append(Trial(k, temperature, weight, loss, score))
+    untried = set(range(len(weights)))
+    wanted = set(range(first, first + trials))
+    while places := wanted & untried:
+        untried -= places
+        for place in places:
+            k, temperature, loss = grid.likeliest(place)
+            score = bleu(k=k, knn_temperature=temperature, knn_weight=weights[place])
+            grid.trials.append(Trial(k, temperature, weights[place], loss, score))
+        best = weights.index(grid.best.weight)
+        wanted = {best - 1, best + 1}
+    grid.trials.sort(key=lambda trial: trial.weight)
     return grid
 
 

@@ -1,6 +1,8 @@
 """A store that serves another source language with the same target."""
 
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -68,6 +70,18 @@ def test_languages_are_never_mixed_in_a_store(model, tmp_path):
         added, expected = (each.generation().columns[-1]["keys"] for each in (lent, alone))
         np.testing.assert_array_equal(added, expected)
         assert french.store.memory().size == alone.memory().size
+
+
+def test_the_command_tunes_it_for_another_source_language(store, tmp_path):
+    store.backup(tmp_path / "copy")
+    for language, side in {"fr": 0, "de": 1}.items():
+        lines = (f"{pair[side]}\n" for pair in make_pairs(20, seed=1))
+        (tmp_path / f"dev.{language}").write_text("".join(lines))
+    flags = "--store copy --from fr --paper --k 2 --knn-weight 0.3 --threads 1 dev.de dev.fr"
+    command = [sys.executable, "-m", "knnmt", "tune", *flags.split()]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert "every source language, en included" in result.stderr
+    assert Datastore(tmp_path / "copy").memory().rule.weight == 0.3
 
 
 def test_another_target_or_other_weights_are_refused(store, tmp_path):

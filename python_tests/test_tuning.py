@@ -10,7 +10,7 @@ from store_helpers import make_pairs
 
 from knnmt import Datastore, InputError, Translator
 from knnmt.rule import Rule
-from knnmt.tuning import refit, search_grid
+from knnmt.tuning import DevSet, refit, search_grid
 
 STORED, DEV = make_pairs(100), make_pairs(240, seed=1)
 SHORT = {"max_length": 20}
@@ -50,7 +50,7 @@ def test_one_retrieval_gives_the_loss_of_every_setting(translator):
         assert grid.losses[row, column, place] == pytest.approx(expected, rel=2e-3)
 
     sources, references = zip(*dev, strict=True)
-    assert len(grid.trials) == 2
+    assert len(grid.trials) >= 2
     assert min(trial.loss for trial in grid.trials) == grid.losses.min()
     for k, temperature, weight, _, bleu in grid.trials:
         fixed = {"k": k, "knn_temperature": temperature, "knn_weight": weight}
@@ -58,6 +58,27 @@ def test_one_retrieval_gives_the_loss_of_every_setting(translator):
         assert bleu == sacrebleu.corpus_bleu(outputs, [references]).score
     best = max(grid.trials, key=lambda trial: (trial.bleu, -trial.loss))
     assert (grid.rule.k, grid.rule.temperature, grid.rule.weight) == best[:3]
+
+
+@pytest.mark.parametrize("best", [0.05, 0.5, 0.95])
+def test_the_search_goes_on_until_the_best_weight_has_worse_ones_beside_it(
+    translator, monkeypatch, best
+):
+    references = dict(DEV)
+
+    def translate(sources, knn_weight, **_):
+        right = round(len(sources) * (1 - abs(knn_weight - best)))
+        return [references[each] for each in sources[:right]] + [""] * (len(sources) - right)
+
+    monkeypatch.setattr(translator, "translate", translate)
+    grid = search_grid(translator, DEV[:40], compare=False)
+    assert grid.rule.weight == best and grid.current_bleu is None
+
+
+def test_stored_sources_count_only_for_a_search_that_does_not_reuse_them(translator):
+    pairs = DEV[:20] + STORED[:5]
+    counts = [len(DevSet(translator, pairs, exact=exact).pairs) for exact in (False, True)]
+    assert counts == [20, 25]
 
 
 def test_refitting_improves_on_a_bad_rule_and_saves_nothing(copy):

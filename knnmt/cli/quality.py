@@ -82,6 +82,10 @@ def tune(
     model: Annotated[
         str | None, typer.Option(help="The store's model, if its folder has moved.")
     ] = None,
+    source: Annotated[
+        str | None,
+        typer.Option("--from", help="The set's source language, if it is not the store's."),
+    ] = None,
     split: shared.Split = "valid",
     device: shared.Device = "auto",
     precision: shared.Precision = "auto",
@@ -89,6 +93,7 @@ def tune(
 ) -> None:
     """Fit a store's mixing rule to a development set, and save it in the store."""
     from knnmt import tuning
+    from knnmt.store import Datastore
     from knnmt.translator import Translator
 
     wanted = {"ks": k, "temperatures": knn_temperature, "weights": knn_weight, "tokenize": tokenize}
@@ -98,8 +103,8 @@ def tune(
     if grid and not paper:
         raise InputError("--k, --knn-temperature, --knn-weight and --tokenize go with --paper.")
     settings: dict[str, Any] = {"device": device, "precision": precision, "threads": threads}
-    with Translator(model, store=store, **settings) as translator:
-        (opened,) = translator.stores
+    opened = Datastore(store, **settings)  # a translator from another language cannot change it
+    with Translator(model, store=opened, source=source, **settings) as translator, opened:
         if not files:
             opened.save_rule(None)
             shared.tell(f"{store} has fitted its own rule again.")
@@ -121,6 +126,8 @@ def tune(
             return
         opened.save_rule(rule)
     caution = " A fixed weight harms text that the store does not cover." * paper
+    if translator.store is not opened:
+        caution += f" The rule now applies to every source language, {opened.source} included."
     shared.tell(f"Saved the rule in {store}; `knnmt tune --reset` undoes that.{caution}")
 
 
