@@ -10,6 +10,7 @@ from tiny_models import make_multilingual_t5
 
 from bench.experiments import adaptive, studies
 from bench.experiments.__main__ import main
+from bench.experiments.lab import Lab, Limits
 from knnmt import Datastore, Pair, Translator
 from knnmt.tuning import Neighbors
 
@@ -54,6 +55,23 @@ def test_a_share_of_the_pairs_is_misaligned():
     assert sorted(pair.target for pair in noisy) == sorted(pair.target for pair in pairs)
 
 
+def test_copies_of_the_store_equal_what_the_commands_make(tiny_t5, tmp_path, monkeypatch):
+    use_quick_calibration(monkeypatch)
+    with Translator(tiny_t5, source="en", target="de", threads=1) as translator:
+        lab = Lab(translator, tmp_path / "toy", tmp_path, Limits())
+        lab.train = [Pair(*pair) for pair in make_pairs(30)]
+        noisy = studies.misaligned(lab.train, 0.2)[:20]
+        edited, built = lab.edited(noisy), lab.store(noisy)
+        assert {pair[:2] for pair in edited.pairs()} == {pair[:2] for pair in noisy}
+        assert edited.info()["entries"] == built.info()["entries"]
+
+        thinned = lab.thinned(0.5)
+        lab.default.compact("50%")
+        for name in ("pairs", "positions"):
+            kept = (each.generation().columns[0][name] for each in (thinned, lab.default))
+            np.testing.assert_array_equal(*kept)
+
+
 def test_every_study_is_written_and_a_second_run_computes_nothing(tmp_path, monkeypatch):
     use_quick_calibration(monkeypatch)
     monkeypatch.setattr(adaptive, "UPDATES", 5)
@@ -68,18 +86,19 @@ def test_every_study_is_written_and_a_second_run_computes_nothing(tmp_path, monk
     arguments = (
         f"--model {model} --cross-model {model} --data {tmp_path} --corpora toy-de --threads 1 "
         f"--cross-corpus toy-de --cross-languages fr en de --cache {tmp_path}/cache "
-        f"--output {page} --device cpu"
+        f"--other-corpora toy-de --output {page} --device cpu"
     ).split()
     main(arguments)
     text = page.read_text()
-    assert text.count("\n## ") == 7
-    scores = re.search(r"\| toy-de \| 12 \| 20 \| 3 \(3\) \| (.+)", text)[1].split(" | ")
-    assert float(scores[0]) < 5 and float(scores[3]) == 100  # the test lines are stored ones
+    assert text.count("\n## ") == 8
+    scores = re.search(r"\| toy-de \| (.+)", text)[1].split(" | ")
+    assert float(scores[0]) < 5 and float(scores[4]) == 100  # the test lines are stored ones
+    assert re.search(r"\| toy-de \| 12 \| \d+ \| 3 \(3\) \| 20, 20 \|", text)
     assert "| 10 of its pairs | newstest2019 | 2 |" in text
     pictures = re.findall(r"\]\((.+\.svg)\)", text)
     assert len(pictures) == 2 and all((page.parent / name).exists() for name in pictures)
 
-    for owner, name in [(Translator, "translate"), (Datastore, "build"), (Datastore, "compact")]:
+    for owner, name in [(Translator, "translate"), (Datastore, "build"), (Datastore, "backup")]:
         monkeypatch.delattr(owner, name)
     main(arguments)
     assert page.read_text() == text

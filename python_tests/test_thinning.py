@@ -60,7 +60,7 @@ def test_duplicates_and_what_the_model_knows_go_first():
     points = np.concatenate([np.repeat(np.arange(20), 6), np.arange(20, 60)]) * 10.0
     known = points >= 400
     queries = queries_on_a_line(points, points.astype(int), np.where(known, 0.99, 0.01))
-    keep = eliminate(queries, 40, np.zeros(len(points), bool))
+    keep = eliminate(queries, np.zeros(len(points), bool), 40)
     assert points[keep].tolist() == sorted(set(points[~known]))
 
 
@@ -70,7 +70,7 @@ def test_each_entry_gets_the_models_probability_of_its_own_token(engine, tmp_pat
     store.add(pairs[4:])
     store.compact("60%")
     generation, count = store.generation(), store.info()["entries"]
-    probs = thinning._model_probs(store, generation, lambda *_: None)
+    probs = thinning.score_entries(store, generation, lambda *_: None)
     with Translator(engine.model, device="cpu", threads=1) as alone:
         expected = {}
         for pair in pairs:

@@ -8,21 +8,31 @@ from __future__ import annotations
 import argparse
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
 from bench.experiments import studies
 from bench.experiments.lab import Lab, Limits
-from bench.experiments.page import escape
+from bench.experiments.page import escape, page
 from bench.workspace import ROOT, log
 from knnmt import KnnmtError, Translator, __version__
 
-STUDIES = ["domains", "safety", "settings", "size", "example", "cross-source"]
+# The lines that each study takes, unless told otherwise. docs/experiments.md has these.
+STUDIES = {
+    "domains": Limits(dev=300, test=500, adaptive=1000),
+    "languages": Limits(train=3000, dev=150, test=250, adaptive=500),
+    "safety": Limits(test=1000),  # of news, with the stores of the two above
+    "settings": Limits(dev=300, test=150),
+    "size": Limits(test=1000),
+    "example": Limits(dev=300, test=500),
+    "cross-source": Limits(train=1000, dev=100, test=200),
+}
 CORPORA = [
-    *(f"{name}-de" for name in ("lohelp", "debian", "koran", "medical", "law", "it", "subtitles")),
-    *("lohelp-fr", "debian-fr", "debian-ro"),
+    f"{name}-de" for name in ("lohelp", "debian", "koran", "medical", "law", "it", "subtitles")
 ]
+OTHER_CORPORA = ["lohelp-fr", "debian-fr", "debian-ro"]
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
@@ -34,11 +44,15 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--to", dest="target", help="the target language (default: the end of a corpus's name)")
     add("--data", type=Path, default=ROOT.parent / "shared/data", help="holds the corpora")
     add("--corpora", nargs="+", default=CORPORA, help="the first serves the one-corpus studies")
+    add("--other-corpora", nargs="*", default=OTHER_CORPORA, help="those of the languages study")
     add("--cross-model", default="google/flan-t5-base", help="a multilingual model")
     add("--cross-corpus", default="multi30k", help="a corpus in all of --cross-languages")
     add("--cross-languages", nargs=3, default=["de", "fr", "en"], metavar=("FROM", "STORE", "TO"))
+    add("--full", action="store_true", help="take every line, where studies take a sample")
     for split in ("train", "dev", "test"):
-        add(f"--{split}-lines", type=int, help="lines spread over the split (default: all)")
+        add(
+            f"--{split}-lines", type=int, help="take so many, spread over the split, in every study"
+        )
     add("--device", default="auto", help="auto, cpu or cuda")
     add("--threads", type=int, help="default: every core")
     add("--cache", type=Path, default=ROOT / "build/bench/experiments")
@@ -48,56 +62,68 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         parser.error(f"no study {', '.join(sorted(unknown))}; choose among {', '.join(STUDIES)}")
     args.studies = [name for name in STUDIES if name in args.studies or not args.studies]
     needed = [args.cross_corpus] * ("cross-source" in args.studies)
-    needed += args.corpora * (args.studies != ["cross-source"])
+    needed += args.other_corpora * ("languages" in args.studies)
+    needed += args.corpora * bool(set(args.studies) - {"cross-source", "languages"})
     if missing := [name for name in needed if not (args.data / name).is_dir()]:
-        parser.error(f"{args.data} has no {', '.join(missing)}; give --data and --corpora")
+        parser.error(f"{args.data} has no {', '.join(missing)}; give --data and the corpora")
     return args
 
 
 def run(args: argparse.Namespace) -> None:
-    limits = Limits(args.train_lines, args.dev_lines, args.test_lines)
+    def limits(study: str) -> Limits:
+        given = {split: getattr(args, f"{split}_lines") for split in ("train", "dev", "test")}
+        given["adaptive"] = given["dev"]
+        usual = Limits() if args.full else STUDIES[study]
+        return replace(usual, **{name: lines for name, lines in given.items() if lines})
 
     @cache
     def translator(model: str, source: str, target: str) -> Translator:
         settings = {"device": args.device, "threads": args.threads}
         return Translator(model, source=source, target=target, **settings)
 
-    @cache
-    def lab(corpus: str) -> Lab:
+    def lab(corpus: str, study: str) -> Lab:
         target = args.target or corpus.rpartition("-")[2]
         made = translator(args.model, args.source, target)
-        return Lab(made, args.data / corpus, args.cache, limits)
+        return Lab(made, args.data / corpus, args.cache, limits(study))
+
+    @cache
+    def labs(study: str) -> list[Lab]:
+        corpora = args.other_corpora if study == "languages" else args.corpora
+        return [lab(corpus, study) for corpus in corpora]
+
+    def safety() -> Iterator[str]:
+        others = labs("languages") if "languages" in args.studies else []
+        return studies.safety(labs("domains") + others, args.data, limits("safety").test)
 
     def cross_source() -> Iterator[str]:
         *sources, target = args.cross_languages
         translators = (translator(args.cross_model, source, target) for source in sources)
-        corpus = args.data / args.cross_corpus
-        return studies.cross_source(
-            *(Lab(each, corpus, args.cache, limits) for each in translators)
-        )
+        corpus, sizes = args.data / args.cross_corpus, limits("cross-source")
+        return studies.cross_source(*(Lab(each, corpus, args.cache, sizes) for each in translators))
 
     def picture(name: str) -> Path:
         return args.output.with_name(f"{args.output.stem}-{name}.svg")
 
     first = args.corpora[0]
     sections: dict[str, Callable[[], Iterator[str]]] = {
-        "domains": lambda: studies.domains(list(map(lab, args.corpora))),
-        "safety": lambda: studies.safety(list(map(lab, args.corpora)), args.data),
-        "settings": lambda: studies.settings(lab(first), picture("settings")),
-        "size": lambda: studies.size(lab(first), picture("size")),
-        "example": lambda: studies.example(lab(first)),
+        "domains": lambda: studies.domains(labs("domains")),
+        "languages": lambda: studies.languages(labs("languages")),
+        "safety": safety,
+        "settings": lambda: studies.settings(lab(first, "settings"), picture("settings")),
+        "size": lambda: studies.size(lab(first, "size"), picture("size")),
+        "example": lambda: studies.example(lab(first, "example")),
         "cross-source": cross_source,
     }
-    lines = f"at most {args.test_lines:,}" if args.test_lines else "all"
     blocks = [
         "# The paper's experiments",
-        f"Written by `python -m bench.experiments`: {escape(args.model)}, beam 5, {lines} lines of "
-        f"each test set, knnmt {__version__}, BLEU by sacreBLEU {version('sacrebleu')}.",
+        f"Written by `python -m bench.experiments`: {escape(args.model)} at beam 5, with knnmt "
+        f"{__version__}. Scores are BLEU by sacreBLEU {version('sacrebleu')}. Where a study takes "
+        "part of a file, the lines are spread evenly over it.",
     ]
     args.output.parent.mkdir(parents=True, exist_ok=True)
     for name in args.studies:
         blocks += sections[name]()
-        args.output.write_text("\n\n".join([*blocks, studies.PUBLISHED]) + "\n", "utf-8")
+        args.output.write_text(page([*blocks, *studies.published()]), "utf-8")
         log(f"{name}: written to {args.output}")
 
 

@@ -4,28 +4,35 @@ from __future__ import annotations
 
 import json
 import re
+import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from xxhash import xxh3_64_hexdigest
 
 from bench.workspace import log, publishing, spread
 from knnmt import Datastore, InputError, Pair, Translator, tuning
 from knnmt.corpus import read_pairs
 from knnmt.evaluation import bleu_metric
+from knnmt.store import thinning
+from knnmt.store.build import no_progress
 from knnmt.store.files import DATABASE
+
+KS = (1, 2, 4, 8, 16, 32, 64, 128)
 
 
 @dataclass(frozen=True)
 class Limits:
     """Lines spread evenly over each split; None takes them all."""
 
-    train: int | None
-    dev: int | None
-    test: int | None
+    train: int | None = None
+    dev: int | None = None  # for vanilla, which translates them several times
+    test: int | None = None
+    adaptive: int | None = None  # dev lines that train the meta-k network
 
 
 def read(stem: Path, source: str, target: str, count: int | None) -> list[Pair]:
@@ -62,6 +69,10 @@ class Lab:
         return read(self.corpus / "dev", *self.languages, self.limits.dev)
 
     @cached_property
+    def adaptive_dev(self) -> list[Pair]:
+        return read(self.corpus / "dev", *self.languages, self.limits.adaptive)
+
+    @cached_property
     def test(self) -> list[Pair]:
         return read(self.corpus / "test", *self.languages, self.limits.test)
 
@@ -82,18 +93,49 @@ class Lab:
         log(f"{self.name}: building a store of {len(pairs):,} pairs")
         return Datastore.build(path, pairs, model=self.translator.engine, raw_text=raw_text)
 
+    def edited(self, pairs: Sequence[Pair]) -> Datastore:
+        """A store of these pairs, made from the default one so that few are encoded again."""
+
+        def edit(store: Datastore) -> None:
+            wanted, held = set(pairs), set(self.train)
+            store.remove(held - wanted, maintain=False)
+            new = [pair for pair in pairs if pair not in held]
+            store.add(new, correction=False, maintain=False)
+            store.save_rule(None)
+
+        return self._copy(f"edited-{_digest(pairs)}", edit)
+
     def thinned(self, share: float) -> Datastore:
-        full = self.default
-        path = full.path.with_suffix(f".thinned-{share:g}.store")
-        if not (path / DATABASE).exists():
-            full.backup(path)
-        store, entries = Datastore(path), max(1, round(share * full.info()["entries"]))
+        """What `knnmt compact --entries` makes, with one pass of the model for every share."""
+
+        def edit(store: Datastore) -> None:
+            entries = max(1, round(share * store.info()["entries"]))
+            keep = thinning.eliminate(*self._survey, entries)
+            thinning.keep_only(store, store.generation(), keep)
+
+        return self._copy(f"thinned-{share:g}", edit)
+
+    @cached_property
+    def _survey(self) -> tuple[thinning.Queries, thinning.Mask]:
+        store, generation = self.default, self.default.generation()
         store.use_engine(self.translator.engine)
-        if store.info()["entries"] > entries:
-            log(f"{self.name}: thinning to {entries:,} entries")
-            store.compact(entries)
-        store.maintain()  # in case an earlier run was stopped before recalibrating
-        return store
+        path = store.path.with_suffix(".probabilities.npy")
+        if not path.exists():
+            with publishing(path) as draft:
+                np.save(draft, thinning.score_entries(store, generation, no_progress))
+        return thinning.survey(store, generation, np.load(path))
+
+    def _copy(self, label: str, edit: Callable[[Datastore], None]) -> Datastore:
+        path = self.default.path.with_suffix(f".{label}.store")
+        if not path.exists():
+            log(f"{self.name}: {label}")
+            with publishing(path) as draft:
+                shutil.rmtree(draft, ignore_errors=True)
+                self.default.backup(draft)
+                with Datastore(draft) as store:
+                    store.use_engine(self.translator.engine)
+                    edit(store)
+        return Datastore(path)
 
     def remember(self, kind: str, inputs: object, compute: Callable[[], Any]) -> Any:
         path = self.folder / f"{kind}-{_digest(inputs)}.json"
@@ -118,20 +160,32 @@ class Lab:
             settings = {"stores": [store] if store else [], "mixer": mixer() if mixer else None}
             return self.translator.translate(sources, **settings, **options)
 
-        inputs = store and store.path.name, sources, sorted(options.items()), mixer and self.dev
+        rule = None if "knn_weight" in options or mixer else store and store.info()["rule"]
+        trained_on = mixer and self.adaptive_dev
+        inputs = store and store.path.name, rule, sources, sorted(options.items()), trained_on
         outputs = self.remember("translations", inputs, translate)
         metric = bleu_metric(self.languages[1])
         return metric.corpus_score(outputs, [[pair.target for pair in test]]).score
 
-    def vanilla(self, store: Datastore | None = None) -> dict[str, Any]:
-        """The options of the paper's rule and search, with the best k, T and λ for the dev set."""
+    def trials(self, store: Datastore | None = None) -> list[tuning.Trial]:
+        """The settings of the paper's rule that were scored on the dev set, the best first."""
         tuned = store or self.raw
 
         def search() -> dict[str, Any]:
-            rule = tuning.search_grid(self.translator, self.dev, tuned, beam=5, exact=True).rule
-            return {"k": rule.k, "knn_temperature": rule.temperature, "knn_weight": rule.weight}
+            grid = tuning.search_grid(
+                self.translator, self.dev, tuned, ks=KS, compare=False, beam=5, exact=True
+            )
+            return {"best": grid.best, "trials": grid.trials, "temperatures": grid.temperatures}
 
-        return {"exact": True} | self.remember("tuning", (tuned.path.name, self.dev), search)
+        found = self.remember("tuning", (tuned.path.name, self.dev), search)
+        trials = sorted(found["trials"], key=lambda trial: trial != found["best"])
+        return [tuning.Trial(*trial) for trial in trials]
+
+    def vanilla(self, store: Datastore | None = None) -> dict[str, Any]:
+        """The options of the paper's rule and search, with the best k, T and λ for the dev set."""
+        best = self.trials(store)[0]
+        rule = {"k": best.k, "knn_temperature": best.temperature, "knn_weight": best.weight}
+        return {"exact": True} | rule
 
     def adaptive_bleu(self) -> float:
         import torch
@@ -139,10 +193,11 @@ class Lab:
         from bench.experiments import adaptive
 
         def mixer() -> Any:
-            path = self.folder / f"meta-k-{_digest(self.raw.path.name, self.dev)}.pt"
+            path = self.folder / f"meta-k-{_digest(self.raw.path.name, self.adaptive_dev)}.pt"
             torch.set_num_threads(1)  # the network is too small to share out
             if not path.exists():
-                found = tuning.DevSet(self.translator, self.dev, self.raw).neighbors(adaptive.K)
+                dev = tuning.DevSet(self.translator, self.adaptive_dev, self.raw, exact=True)
+                found = dev.neighbors(adaptive.K)
                 temperatures = [self.vanilla()["knn_temperature"] * each for each in (0.5, 1, 2)]
                 network = adaptive.train(found, self.translator.model.vocabulary_size, temperatures)
                 with publishing(path) as draft:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -18,6 +19,12 @@ def escape(text: str) -> str:
     return re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", " ".join(text.split()))
 
 
+def page(blocks: Sequence[str]) -> str:
+    """The blocks one after another, with the paragraphs among them wrapped."""
+    wrapper = textwrap.TextWrapper(100, break_long_words=False, break_on_hyphens=False)
+    return "\n\n".join(each if each[0] in "#|-!" else wrapper.fill(each) for each in blocks) + "\n"
+
+
 def table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     def cell(value: object) -> str:
         spec = ".1f" if isinstance(value, float) else "," if isinstance(value, int) else ""
@@ -29,6 +36,7 @@ def table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
 
 def plot(curves: Sequence[Curve], path: Path) -> str:
     """Draws them side by side, and returns the picture's Markdown with its figures in tables."""
+    from matplotlib import rc_context
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(3.4 * len(curves), 3.2), layout="constrained")
@@ -48,5 +56,6 @@ def plot(curves: Sequence[Curve], path: Path) -> str:
         ]
         blocks.append(table([axis, *(f"{position:g}" for position in positions)], rows))
     panels[0].set_ylabel("BLEU")
-    figure.savefig(path, metadata={"Date": None})
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "knnmt"}):  # small, and repeatable
+        figure.savefig(path, metadata={"Date": None})
     return "\n\n".join(blocks)

@@ -15,58 +15,88 @@ from knnmt import Pair, Translator
 from knnmt.evaluation import are_stored
 
 NEWS = {"en-de": "newstest2019", "en-fr": "newstest2014", "en-ro": "newstest2016"}
-KS = (1, 2, 4, 8, 16, 32, 64, 128)
+KS = (1, 4, 16, 64)
 TEMPERATURE_FACTORS = (0.1, 0.3, 1, 3, 10)
 SHARES = (0.1, 0.25, 0.5)
+TINY_STORES = (1, 10, 1000)
 
-PUBLISHED = """\
-## Beside the published figures
 
-The paper reports a mean gain of 9.2 BLEU over its five domains, 1.5 on WMT19 German to English,
-and 3 for a multilingual model into German and Chinese. knn-box's benchmark, with the WMT19 German
-to English model and the whole multi-domain corpus, gives:
-
-| System | IT | Medical | Koran | Law |
-| --- | --- | --- | --- | --- |
-| Entries | 3,602,862 | 6,903,141 | 524,374 | 19,061,382 |
-| Model alone | 38.35 | 40.06 | 16.26 | 45.48 |
-| Vanilla | 45.88 | 54.13 | 20.51 | 61.09 |
-| Adaptive | 47.41 | 56.15 | 20.20 | 63.01 |
-
-Only a run with that model, that direction and those training sets compares with these. A smaller
-store gains less, and BLEU does not carry over between languages or models. The paper's WMT19 and
-multilingual stores are not rebuilt here. Vanilla and adaptive run on knnmt's index, which gives
-true distances where the paper's gives estimates."""
+def published() -> Iterator[str]:
+    yield "## Beside the published figures"
+    yield (
+        "The paper (Khandelwal et al., 2021) reports a mean gain of 9.2 BLEU over its five "
+        "domains, 1.5 on WMT19 German to English, and 3 for a multilingual model into German and "
+        "Chinese. knn-box's benchmark, with the WMT19 German to English model and the whole "
+        "multi-domain corpus, gives:"
+    )
+    rows: list[list[object]] = [
+        ["Entries", 3_602_862, 6_903_141, 524_374, 19_061_382],
+        ["Model alone", "38.35", "40.06", "16.26", "45.48"],
+        ["Vanilla", "45.88", "54.13", "20.51", "61.09"],
+        ["Adaptive", "47.41", "56.15", "20.20", "63.01"],
+    ]
+    yield table(["System", "IT", "Medical", "Koran", "Law"], rows)
+    yield (
+        "Only a run with that model, that direction and those training sets compares with these. "
+        "A smaller store gains less, and BLEU does not carry over between languages or models. "
+        "The paper's WMT19 and multilingual stores are not rebuilt here. Vanilla and adaptive run "
+        "on knnmt's index, which gives true distances where the paper's gives estimates."
+    )
 
 
 def domains(labs: Sequence[Lab]) -> Iterator[str]:
     yield "## Domains"
+    systems = [
+        ["Model alone", "None", "knnmt's"],
+        ["Vanilla", "The paper's, with the best k, T and λ for the dev set", "The paper's"],
+        ["Adaptive", "Meta-k (Zheng et al., 2021), trained on the dev set", "The paper's"],
+        ["Fixed rule", "Vanilla's, with the same k, T and λ", "knnmt's"],
+        ["Default", "knnmt's, which sees no dev set", "knnmt's"],
+    ]
+    yield table(["System", "Mixing rule", "Text and search"], systems)
     yield (
-        "Vanilla and adaptive take each line as it is, under the full beam search, and are tuned "
-        "on the dev set. The default sees no dev set, and reuses the stored translation of a test "
-        "source that is in the store."
+        "The paper takes each line as it is, under the full beam search. knnmt splits sentences, "
+        "protects placeholders, prunes the beam, and reuses the translation of a source that is "
+        "in the store. So the step from vanilla to the fixed rule is what those bring, and the "
+        "step from there to the default is what the learned rule brings."
     )
-    rows: list[list[object]] = []
-    by_target: dict[str, list[list[float]]] = {}
+    yield from _comparison(labs)
+
+
+def languages(labs: Sequence[Lab]) -> Iterator[str]:
+    if labs:
+        yield "## Other languages"
+        yield "The systems are those of the domains study."
+        yield from _comparison(labs)
+
+
+def _comparison(labs: Sequence[Lab]) -> Iterator[str]:
+    scores, setups = {}, []
     for lab in labs:
         tuned = lab.vanilla()
-        scores = [lab.bleu(None), lab.bleu(lab.raw, **tuned), lab.adaptive_bleu()]
-        scores.append(lab.bleu(lab.default))
-        by_target.setdefault(lab.languages[1], []).append(scores)
+        scores[lab.name] = [
+            lab.bleu(None),
+            lab.bleu(lab.raw, **tuned),
+            lab.adaptive_bleu(),
+            lab.bleu(lab.default, **tuned | {"exact": False}),
+            lab.bleu(lab.default),
+        ]
         stored = int(are_stored([lab.default], lab.test).sum())
-        sizes = len(lab.train), len(lab.dev), f"{len(lab.test):,} ({stored})"
+        lines = f"{len(lab.test):,} ({stored})", f"{len(lab.dev):,}, {len(lab.adaptive_dev):,}"
         rule = "{k}, {knn_temperature:g}, {knn_weight:g}".format(**tuned)
-        rows.append([lab.name, *sizes, *scores, rule])
-    for target, each in by_target.items():
-        if len(each) > 1:
-            rows.append(
-                [f"mean into {target}", "", "", "", *map(mean, zip(*each, strict=True)), ""]
-            )
-    systems = "Model alone", "Vanilla", "Adaptive", "Default"
-    yield table(["Corpus", "Pairs", "Dev", "Test (stored)", *systems, "Vanilla's k, T, λ"], rows)
+        tried = sorted(trial.weight for trial in lab.trials())
+        size = len(lab.train), lab.default.info()["entries"]
+        setups.append([lab.name, *size, *lines, rule, f"{tried[0]:g} to {tried[-1]:g}"])
+    if len(labs) > 1:
+        scores["Mean"] = list(map(mean, zip(*scores.values(), strict=True)))
+    systems = "Model alone", "Vanilla", "Adaptive", "Fixed rule", "Default", "Default minus vanilla"
+    rows = [[name, *each, f"{each[-1] - each[1]:+.2f}"] for name, each in scores.items()]
+    yield table(["Corpus", *systems], rows)
+    lines = "Test lines (in the store)", "Dev lines: vanilla, adaptive"
+    yield table(["Corpus", "Pairs", "Entries", *lines, "Vanilla's k, T, λ", "λ tried"], setups)
 
 
-def safety(labs: Sequence[Lab], data: Path) -> Iterator[str]:
+def safety(labs: Sequence[Lab], data: Path, lines: int | None) -> Iterator[str]:
     yield "## Other text, and a noisy store"
     first = labs[0]
     rows: list[list[object]] = []
@@ -74,10 +104,11 @@ def safety(labs: Sequence[Lab], data: Path) -> Iterator[str]:
         pair = "-".join(lab.languages)
         if not (found := sorted(data.glob(f"newstest/{NEWS.get(pair)}.{pair}.*"))):
             continue
-        news = read(found[0].with_name(f"{NEWS[pair]}.{pair}"), *lab.languages, lab.limits.test)
+        count = lines if lab.languages == first.languages else lab.limits.test
+        news = read(found[0].with_name(f"{NEWS[pair]}.{pair}"), *lab.languages, count)
         stores = {lab.name: lab.default}
-        for count in (1, 10, 1000) if lab is first else ():
-            sample = spread(lab.train, count)
+        for size in TINY_STORES if lab is first else ():
+            sample = spread(lab.train, size)
             stores[f"{len(sample):,} of its pairs"] = lab.store(sample)
         # One lab of each language translates the news alone, for all of them.
         alone = next(each for each in labs if each.languages == lab.languages).bleu(None, news)
@@ -86,11 +117,11 @@ def safety(labs: Sequence[Lab], data: Path) -> Iterator[str]:
             rows.append([name, NEWS[pair], len(news), alone, score, f"{score - alone:+.2f}"])
     headings = ["Store", "Text", "Lines", "Model alone", "Default", "Change"]
     yield table(headings, rows) if rows else "There is no news test set for these languages."
-    noisy = first.bleu(first.store(misaligned(first.train, 0.2)))
+    noisy = first.bleu(first.edited(misaligned(first.train, 0.2)))
     yield (
-        f"With a fifth of its pairs misaligned, the {first.name} store scores {noisy:.1f} in its "
-        f"domain, against {first.bleu(first.default):.1f} clean and {first.bleu(None):.1f} for the "
-        "model alone."
+        f"With a fifth of its pairs misaligned, the {first.name} store scores {noisy:.1f} on "
+        f"{len(first.test):,} test lines of its domain, against {first.bleu(first.default):.1f} "
+        f"clean and {first.bleu(None):.1f} for the model alone."
     )
 
 
@@ -103,7 +134,10 @@ def misaligned(pairs: Sequence[Pair], share: float) -> list[Pair]:
 
 def settings(lab: Lab, picture: Path) -> Iterator[str]:
     yield f"## BLEU against k and T, on {lab.name}"
-    yield "The paper's rule, with the other two settings at their best for the dev set."
+    yield (
+        f"Vanilla on {len(lab.test):,} test lines, with the other two settings at their best for "
+        "the dev set."
+    )
     tuned = lab.vanilla()
     temperatures = [float(f"{tuned['knn_temperature'] * each:.2g}") for each in TEMPERATURE_FACTORS]
 
@@ -117,12 +151,13 @@ def settings(lab: Lab, picture: Path) -> Iterator[str]:
 def size(lab: Lab, picture: Path) -> Iterator[str]:
     yield f"## BLEU against the store's size, on {lab.name}"
     yield (
-        f"The default rule. The whole store has {lab.default.info()['entries']:,} entries, and the "
-        f"model alone scores {lab.bleu(None):.1f}."
+        f"The default on {len(lab.test):,} test lines, where the model alone scores "
+        f"{lab.bleu(None):.1f}. The whole store has {lab.default.info()['entries']:,} entries. "
+        "Thinning is `knnmt compact --entries`."
     )
     whole = {1.0: lab.bleu(lab.default)}
     fewer = {
-        share: lab.bleu(lab.store(spread(lab.train, max(1, round(share * len(lab.train))))))
+        share: lab.bleu(lab.edited(spread(lab.train, max(1, round(share * len(lab.train))))))
         for share in SHARES
     }
     thinned = {share: lab.bleu(lab.thinned(share)) for share in SHARES}

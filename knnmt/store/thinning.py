@@ -66,9 +66,9 @@ def thin(store: Datastore, size: int | str, progress: Progress | None = None) ->
             "Rebuild or import it with --key-dtype int8 first."
         )
     with reporting(store.path):
-        model_probs = _model_probs(store, generation, progress)
+        model_probs = score_entries(store, generation, progress)
     progress("Comparing", 0, None)
-    keep = choose(store, generation, model_probs, entries)
+    keep = eliminate(*survey(store, generation, model_probs), entries)
     progress("Indexing", 0, None)
     keep_only(store, generation, keep)
 
@@ -87,7 +87,8 @@ def count_entries(size: int | str, present: int) -> int:
     )
 
 
-def choose(store: Datastore, generation: Generation, model_probs: Floats, entries: int) -> Mask:
+def survey(store: Datastore, generation: Generation, model_probs: Floats) -> tuple[Queries, Mask]:
+    """What `eliminate` needs for any size: the queries, and the entries of corrections."""
     pairs = _column(generation, "pairs")
     with reporting(store.path), connect(store.path) as database:
         corrections = read_ids(database, f"SELECT id FROM pairs WHERE correction AND {LIVE}")
@@ -97,12 +98,12 @@ def choose(store: Datastore, generation: Generation, model_probs: Floats, entrie
     calibrating = np.isin(pairs, [pair for each in held_out for pair in each.exclude])
     if calibrating.mean() < 0.25:
         queries.votes[calibrating] = 0
+    return queries, np.isin(pairs, corrections)
+
+
+def eliminate(queries: Queries, corrected: Mask, entries: int) -> Mask:
     # A correction contradicts its neighbours, as a mistake does.
-    protected = np.isin(pairs, corrections)
-    return eliminate(queries, entries, protected & (2 * protected.sum() <= entries))
-
-
-def eliminate(queries: Queries, entries: int, protected: Mask) -> Mask:
+    protected = corrected & (2 * corrected.sum() <= entries)
     keep = queries.own_votes > 0
     while (size := int(keep.sum())) > entries:
         count = max(1, int(size * _ROUND_SHARE))
@@ -196,7 +197,7 @@ def _queries(generation: Generation, model_probs: Floats) -> Queries:
     return Queries(neighbors, votes, own_votes, model_probs + np.float32(_PROBABILITY_FLOOR))
 
 
-def _model_probs(store: Datastore, generation: Generation, progress: Progress) -> Floats:
+def score_entries(store: Datastore, generation: Generation, progress: Progress) -> Floats:
     """What the model alone makes of each entry's token."""
     places = _places(_column(generation, "pairs"), _column(generation, "positions"))
     order = np.argsort(places, kind="stable")
