@@ -53,6 +53,8 @@ def _judge(new: list[Row], held: list[Row], now: int | None) -> list[Row]:
     def content(row: Row, date: int | None) -> tuple[object, ...]:
         return row.source, row.target, row.origin, row.synthetic, date
 
+    if all(row.synthetic for row in new):  # these correct nothing, so they are an import
+        now = None
     known = {content(row, date) for row in held for date in (row.date, None)}
     has_rival = bool({row.target_key for row in held} - {row.target_key for row in new})
     if all(content(row, row.date) in known for row in new) and (now is None or not has_rival):
