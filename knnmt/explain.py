@@ -40,6 +40,7 @@ class Neighbor:
     context: str | None = None
     date: str | None = None  # ISO 8601
     origin: str | None = None
+    synthetic: bool | None = None  # the source is machine-made
 
 
 @dataclass(frozen=True)
@@ -182,6 +183,7 @@ def _stored_place(provenance: Provenance) -> dict[str, Any]:
         "context": pair.context,
         "date": pair.date and pair.date.isoformat(),
         "origin": pair.origin,
+        "synthetic": pair.synthetic,
     }
 
 

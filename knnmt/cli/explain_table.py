@@ -14,7 +14,7 @@ from knnmt.cli.arguments import printable
 if TYPE_CHECKING:
     from knnmt.explain import Explanation, Neighbor, SentenceEvidence, TokenEvidence
 
-Cited = dict[tuple[str | None, ...], int]  # source, target and origin -> the number shown
+Cited = dict[tuple[str | None, ...], int]  # source, target and note -> the number shown
 
 _END = "(end)"
 _LONGEST_CITED = 200
@@ -76,7 +76,8 @@ def _evidence(token: TokenEvidence, cited: Cited, room: int) -> list[Text]:
         if neighbor.target is None:
             lines.append(Text(f"an entry without text, at distance {neighbor.distance:.0f}", "dim"))
             continue
-        pair = neighbor.source, neighbor.target, neighbor.origin
+        note = ", ".join(filter(None, [neighbor.origin, "synthetic" if neighbor.synthetic else ""]))
+        pair = neighbor.source, neighbor.target, note
         label = f"#{cited.setdefault(pair, len(cited) + 1)} "
         lines.append(Text.assemble((label, "dim"), _marked(neighbor, room - len(label))))
     if token.knn_preferred is not None and token.knn_weight >= _NOTABLE_WEIGHT:
@@ -99,8 +100,8 @@ def _cut(text: str, length: int) -> str:
 
 def _cited_table(cited: Cited) -> Table:
     table = _grid("dim")
-    for (source, target, origin), number in cited.items():
+    for (source, target, note), number in cited.items():
         sides = [_plain(_cut(side or "", _LONGEST_CITED)) for side in (source, target)]
-        where = f"  ({_plain(origin)})" if origin else ""
+        where = f"  ({_plain(note)})" if note else ""
         table.add_row(f"#{number}", Text.assemble("\n".join(sides), (where, "dim")))
     return table

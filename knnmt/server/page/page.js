@@ -145,7 +145,8 @@ function withMarks(text, marked = new Set()) {
 
 function pairItem(pair, focusAfterRemoval) {
   const vote = pair.vote === undefined ? "" : `${percent(pair.vote)} of the vote`;
-  const details = [vote, pair.context, pair.origin, pair.date?.slice(0, 10)].filter(Boolean);
+  const kind = pair.synthetic && "synthetic";
+  const details = [vote, pair.context, pair.origin, kind, pair.date?.slice(0, 10)].filter(Boolean);
   const text = element(
     "div",
     {},
