@@ -6,13 +6,16 @@ from typing import TYPE_CHECKING, Any
 from knnmt.errors import DeviceError, InputError, KnnmtError, ModelError, StoreError
 
 if TYPE_CHECKING:
+    from knnmt.monolingual import BackTranslator
     from knnmt.options import Options
     from knnmt.pair import Pair
+    from knnmt.pivot import Pivot
     from knnmt.store import Datastore
     from knnmt.translator import Translator
 
 __version__ = "0.1.0.dev0"
 __all__ = [
+    "BackTranslator",
     "Datastore",
     "DeviceError",
     "InputError",
@@ -20,12 +23,20 @@ __all__ = [
     "ModelError",
     "Options",
     "Pair",
+    "Pivot",
     "StoreError",
     "Translator",
 ]
 
 # Imported on first use, so that `knnmt --help` does not wait for NumPy.
-_MODULES = {"Datastore": "store", "Options": "options", "Pair": "pair", "Translator": "translator"}
+_MODULES = {
+    "BackTranslator": "monolingual",
+    "Datastore": "store",
+    "Options": "options",
+    "Pair": "pair",
+    "Pivot": "pivot",
+    "Translator": "translator",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -52,6 +52,7 @@ class Translator:
     ) -> None:
         stores = [each if isinstance(each, Datastore) else Datastore(each) for each in _many(store)]
         self.model = _choose_model(model, source, target, stores[0] if stores else None)
+        self.source, self.target = self.model.source, self.model.target
         stores = [serving(each, self.model) for each in stores]  # before the weights are packed
         key = stores[0].key if stores else "ffn_input"
         self.engine = Engine(
@@ -86,7 +87,7 @@ class Translator:
 
         `lines` is read on another thread, so a slow source does not hold back what is finished.
         """
-        return (each.text for each in self.results(Arrivals(_not_text(lines)), **settings))
+        return (each.text for each in self.results(Arrivals(not_text(lines)), **settings))
 
     def results(
         self,
@@ -102,7 +103,7 @@ class Translator:
         `contexts` choose among stored translations of the same source. `stores` replaces this
         translator's own for the call, and `mixer` their rule.
         """
-        return self._results(_not_text(lines), contexts, stores, self.options(**options), mixer)
+        return self._results(not_text(lines), contexts, stores, self.options(**options), mixer)
 
     def score(self, pairs: Iterable[tuple[str, str]], **settings: Any) -> list[float]:
         """Each target's mean log-probability per token. `settings` are those of `trace`."""
@@ -140,7 +141,7 @@ class Translator:
         **options: Any,
     ) -> list[Explanation]:
         """Each line's translation, with each token's probabilities and stored sentences."""
-        lines, stores = list(_not_text(lines)), list(self.stores)
+        lines, stores = list(not_text(lines)), list(self.stores)
         explainer = Explainer(self.engine, self._text, stores, self.options(**options), neighbors)
         results = self.results(lines, contexts=contexts, stores=stores, **options)
         return [explainer.explain(*each) for each in zip(lines, results, strict=True)]
@@ -165,7 +166,7 @@ class Translator:
     ) -> list[Pending]:
         """Starts translating these lines and returns at once; `collect` waits for each."""
         for number, line in enumerate(lines, first_number + 1):
-            _require_text(line, number)
+            require_text(line, number)
         stores = self._chosen(stores)
         memory, generations = self._snapshot(stores)
         pending = [Pending(line, options, memory, generations) for line in lines]
@@ -266,13 +267,13 @@ def _choose_model(
     return load_model(model or store.model_name, source or store.source, target or store.target)
 
 
-def _not_text(lines: Iterable[str]) -> Iterable[str]:
+def not_text(lines: Iterable[str]) -> Iterable[str]:
     if isinstance(lines, str | bytes):
         raise InputError("Expected a list of lines, got one string. Put it in a list.")
     return lines
 
 
-def _require_text(line: object, number: int) -> None:
+def require_text(line: object, number: int) -> None:
     if not isinstance(line, str):
         raise InputError(f"Line {number:,}: expected text, got {type(line).__name__}.")
     try:

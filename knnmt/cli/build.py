@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from knnmt.cli import arguments as shared
+from knnmt.cli import monolingual
 from knnmt.cli.progress import progress_bar
 from knnmt.errors import InputError
 
@@ -16,8 +17,8 @@ if TYPE_CHECKING:
 
 
 def build(
-    files: Annotated[list[Path], typer.Argument(help=shared.PAIR_FILES, show_default=False)],
     store: shared.Store,
+    files: monolingual.PairFiles = None,
     model: shared.ModelName = None,
     source: shared.Source = None,
     target: shared.Target = None,
@@ -35,6 +36,9 @@ def build(
         ),
     ] = False,
     split: shared.Split = "train",
+    texts: monolingual.Texts = None,
+    reverse_model: monolingual.ReverseModel = None,
+    reverse_beam: monolingual.ReverseBeam = 1,
     device: shared.Device = "auto",
     precision: shared.Precision = "auto",
     threads: shared.Threads = None,
@@ -45,36 +49,36 @@ def build(
     from knnmt.store.build import require_vacant
     from knnmt.store.database import reporting
 
+    inputs = monolingual.Inputs(files or [], split, texts or [], reverse_model, reverse_beam)
     if model is None:
         raise InputError("Give the model to build for, such as --model google-t5/t5-small.")
     with reporting(store):
         require_vacant(store)  # before a model is downloaded
-    if shared.is_data_bin(files):
+    if shared.is_data_bin(inputs.files):
         from knnmt.models.fairseq import with_data
 
-        model = with_data(model, files[0])
+        model = with_data(model, inputs.files[0])
     loaded = load_model(model, source, target)
 
-    def pairs() -> "Iterator[Pair]":
+    def at_least_one(pairs: "Iterator[Pair]") -> "Iterator[Pair]":
         pair = None
-        for pair in shared.read_input(files, loaded, split):
+        for pair in pairs:
             yield pair
         if pair is None:
             raise InputError("The files hold no usable pair, so no store was built.")
 
-    with progress_bar() as progress:
+    settings: dict[str, Any] = {"device": device, "precision": precision, "threads": threads}
+    with progress_bar() as progress, inputs.pairs(loaded, progress=progress, **settings) as pairs:
         built = Datastore.build(
             store,
-            pairs(),
+            at_least_one(pairs),
             model=loaded,
-            device=device,
-            precision=precision,
-            threads=threads,
             index=index,
             key=key,
             key_dtype=key_dtype,
-            raw_text=raw_text or shared.is_data_bin(files),
+            raw_text=raw_text or shared.is_data_bin(inputs.files),
             progress=progress,
+            **settings,
         )
     _announce("Built", store, built)
 

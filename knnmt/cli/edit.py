@@ -2,11 +2,12 @@
 
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from knnmt.cli import arguments as shared
+from knnmt.cli import monolingual
 from knnmt.cli.progress import progress_bar
 from knnmt.errors import InputError
 
@@ -17,8 +18,8 @@ if TYPE_CHECKING:
 
 
 def add(
-    files: Annotated[list[Path], typer.Argument(help=shared.PAIR_FILES, show_default=False)],
     store: shared.Store,
+    files: monolingual.PairFiles = None,
     as_import: Annotated[
         bool,
         typer.Option(
@@ -29,6 +30,9 @@ def add(
         str | None, typer.Option(help="The store's model, if its folder has moved.")
     ] = None,
     split: shared.Split = "train",
+    texts: monolingual.Texts = None,
+    reverse_model: monolingual.ReverseModel = None,
+    reverse_beam: monolingual.ReverseBeam = 1,
     device: shared.Device = "auto",
     precision: shared.Precision = "auto",
     threads: shared.Threads = None,
@@ -36,9 +40,14 @@ def add(
     """Add pairs to a store. Each replaces any earlier translation of its source."""
     from knnmt.store import Datastore
 
-    with Datastore(store, device=device, precision=precision, threads=threads) as opened:
-        pairs = shared.read_input(files, opened.load_model(model), split)
-        with progress_bar() as progress:
+    inputs = monolingual.Inputs(files or [], split, texts or [], reverse_model, reverse_beam)
+    settings: dict[str, Any] = {"device": device, "precision": precision, "threads": threads}
+    with Datastore(store, **settings) as opened:
+        loaded = opened.load_model(model)
+        with (
+            progress_bar() as progress,
+            inputs.pairs(loaded, progress=progress, **settings) as pairs,
+        ):
             report = opened.add(pairs, correction=not as_import, progress=progress, maintain=False)
         notes = [f"Added {shared.count(report.added, 'pair')}"]
         if report.replaced:

@@ -26,6 +26,7 @@ def progress_bar() -> Iterator[Progress | None]:
         if stage not in tasks:
             for task in bar.task_ids:
                 bar.remove_task(task)
+            tasks.clear()  # a stage may come round again
             tasks[stage] = bar.add_task(stage, total=total, completed=done, count="")
         count = f"{done:,} of {total:,} pairs" if total else f"{done:,} pairs" if done else ""
         bar.update(tasks[stage], completed=done, count=count)

@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from knnmt.cli import arguments as shared
+from knnmt.cli import pivot
 from knnmt.cli.options import with_options
 from knnmt.cli.progress import progress_bar
 
 if TYPE_CHECKING:
+    from knnmt.pivot import Pivot
     from knnmt.translator import Translator
 
 Stores = Annotated[
@@ -60,6 +62,10 @@ def translate(
     model: shared.ModelName = None,
     source: shared.Source = None,
     target: shared.Target = None,
+    via: pivot.Via = None,
+    second_model: pivot.SecondModel = None,
+    second_stores: pivot.SecondStores = None,
+    second_memory: pivot.SecondMemory = None,
     device: shared.Device = "auto",
     precision: shared.Precision = "auto",
     threads: shared.Threads = None,
@@ -74,14 +80,16 @@ def translate(
     from knnmt.options import Options
 
     Options(**options)  # a mistake is reported before the model loads
-    settings = {"source": source, "target": target, "device": device, "precision": precision}
-    with open_translator(model, stores, memory, threads=threads, **settings) as translator:
+    settings: dict[str, Any] = {"device": device, "precision": precision, "threads": threads}
+    settings |= {"source": source, "via": via, "target": target}
+    legs = pivot.Leg(model, stores, memory), pivot.Leg(second_model, second_stores, second_memory)
+    with pivot.open_legs(open_translator, *legs, **settings) as translator:
         if file != "-" and corpus.is_document(file):
 
             def fill(texts: list[str], contexts: list[str | None]) -> list[str]:
                 return translator.translate(texts, contexts=contexts, **options)
 
-            languages = translator.model.source, translator.model.target
+            languages = translator.source, translator.target
             shared.tell(str(corpus.fill_document(file, output, *languages, fill)))
             return
         with nullcontext(sys.stdout.buffer) if output == "-" else corpus.writing(output) as stream:
@@ -92,7 +100,7 @@ def translate(
 
 
 def _translated_lines(
-    translator: "Translator", lines: Iterator[str], options: dict[str, Any]
+    translator: "Translator | Pivot", lines: Iterator[str], options: dict[str, Any]
 ) -> Iterator[str]:
     from knnmt.arrivals import Arrivals
 

@@ -96,18 +96,22 @@ def read_pairs(
                 yield unit if unit.origin is not None else unit._replace(origin=origin)
 
 
+def require_readable(path: FilePath, formats: str) -> None:
+    """`formats` are those to suggest for a file of a kind that is not read."""
+    if _UNREAD.fullmatch(suffix := plain_name(path).suffix):
+        raise InputError(
+            f"{display_name(path)}: {suffix} files are not read. Save it as {formats}."
+        )
+    if path != "-" and not Path(path).is_fifo():
+        with reading(path):
+            pass
+
+
 def _inputs(
     paths: Sequence[FilePath], source: str, target: str
 ) -> Iterator[tuple[str, Iterator[Pair | str]]]:
     for path in paths:  # a mistyped last name should not wait for the files before it
-        if _UNREAD.fullmatch(suffix := plain_name(path).suffix):
-            raise InputError(
-                f"{display_name(path)}: {suffix} files are not read. "
-                "Save it as .tmx, .xlf, .po, .tsv, .csv or .jsonl."
-            )
-        if path != "-" and not Path(path).is_fifo():
-            with reading(path):
-                pass
+        require_readable(path, ".tmx, .xlf, .po, .tsv, .csv or .jsonl")
     texts = [path for path in paths if _format(path) is None]
     if len(texts) > 1 and len(texts) % 2:
         raise InputError(

@@ -23,12 +23,16 @@ def read(first: FilePath, second: FilePath, source: str, target: str) -> Iterato
         yield Pair(source_line, target_line, origin=origin)
 
 
+def name_ending(path: FilePath) -> str:
+    """Where a file's name may state its language: "de" for train.de and train.de.txt.gz."""
+    return plain_name(path).name.removesuffix(".txt").rpartition(".")[2]
+
+
 def _source_first(
     first: FilePath, second: FilePath, source: str, target: str
 ) -> tuple[FilePath, FilePath]:
     """Names such as train.en and train.de say which is which; otherwise the order does."""
-    names = (plain_name(path).name.removesuffix(".txt") for path in (first, second))
-    endings = [name.rpartition(".")[2] for name in names]
+    endings = [name_ending(first), name_ending(second)]
     if endings[0] == endings[1] or not all(map(language_tag, endings)):
         return first, second
     chosen = choose(source, target, tuple(str(language_tag(ending)) for ending in endings))

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 
-def _summary(verb: str, done: int, noun: str, other_verb: str, others: Counter[str]) -> str:
+def summary(verb: str, done: int, noun: str, other_verb: str, others: Counter[str]) -> str:
     line = f"{verb} {done:,} {noun}{'' if done == 1 else 's'}"
     if others:
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in others.most_common())
@@ -22,7 +22,7 @@ class ReadReport:
     skipped: Counter[str] = field(default_factory=Counter)  # by reason, such as "fuzzy"
 
     def __str__(self) -> str:
-        return _summary("Read", self.pairs, "pair", "skipped", self.skipped)
+        return summary("Read", self.pairs, "pair", "skipped", self.skipped)
 
 
 @dataclass
@@ -33,4 +33,4 @@ class FillReport:
     kept: Counter[str] = field(default_factory=Counter)  # by reason, such as "locked"
 
     def __str__(self) -> str:
-        return _summary("Filled and marked for review", self.filled, "unit", "kept", self.kept)
+        return summary("Filled and marked for review", self.filled, "unit", "kept", self.kept)
