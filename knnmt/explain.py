@@ -103,13 +103,13 @@ class Explainer:
             for source, target in zip(sources, targets, strict=True)
         )
         sentences = [
-            SentenceEvidence(text, self._tokens(target, trace, translation))
+            SentenceEvidence(text, self._tokens(text, target, trace, translation))
             for text, target, trace in zip(texts, targets, traces, strict=True)
         ]
         return Explanation(line, translation.text, translation.reused, sentences)
 
     def _tokens(
-        self, ids: Sequence[int], trace: Trace, translation: Translation
+        self, sentence: str, ids: Sequence[int], trace: Trace, translation: Translation
     ) -> list[TokenEvidence]:
         searched = trace.knn_weight is not None
         neighbors = self._neighbors(ids, trace, translation) if searched else [[] for _ in ids]
@@ -124,7 +124,7 @@ class Explainer:
                 neighbors[step],
                 self._preferred(ids, step, trace) if searched else None,
             )
-            for step, text in enumerate(self.engine.model.tokenizer.pieces(ids))
+            for step, text in enumerate(self.engine.model.tokenizer_for(sentence).pieces(ids))
         ]
 
     def _preferred(self, ids: Sequence[int], step: int, trace: Trace) -> str | None:

@@ -119,7 +119,10 @@ def finish(engine: Engine, pending: Pending) -> Translation:
     # The nth translation of a line joins the nth of each of its sentences.
     for rank in range(max(len(sentence.hypotheses) for sentence in sentences)):
         chosen = [each.hypotheses[min(rank, len(each.hypotheses) - 1)] for each in sentences]
-        parts = [engine.model.tokenizer.decode(each.tokens) for each in chosen]
+        parts = [
+            engine.model.tokenizer_for(sentence.text).decode(each.tokens)
+            for sentence, each in zip(sentences, chosen, strict=True)
+        ]
         align = partial(_align, engine, sentences, chosen) if engine.has_attention else None
         texts.append(pending.prepared.restore(parts, align) if pending.prepared else parts[0])
         scores.append(sum(each.score for each in chosen) / len(chosen))
@@ -155,4 +158,4 @@ def _align(
 ) -> tuple[list[str], Any]:
     tokens = chosen[place].tokens
     (job,) = engine.submit([Force(sentences[place].source, tokens, attention=True)])
-    return engine.model.tokenizer.pieces(tokens), job.result().attention
+    return engine.model.tokenizer_for(sentences[place].text).pieces(tokens), job.result().attention

@@ -30,6 +30,7 @@ COMMANDS = {
     "rebuild": "build:rebuild",
     "backup": "info:backup",
     "import": "import_store:import_store",
+    "unsupervised": "unsupervised:commands",
 }
 # These parse their own arguments, as fairseq does: each function takes the list.
 RAW_COMMANDS = {
@@ -59,7 +60,10 @@ def _run(arguments: list[str]) -> int:
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
     app.callback(invoke_without_command=True)(_root)
     for each in [name] if name in COMMANDS else COMMANDS:
-        app.command(each)(_load(COMMANDS[each]))
+        if isinstance(command := _load(COMMANDS[each]), typer.Typer):
+            app.add_typer(command, name=each)
+        else:
+            app.command(each)(command)
     for each in [] if name in COMMANDS else RAW_COMMANDS:
         app.command(each, help=f"A drop-in for fairseq-{each}.")(lambda: None)
     return app(arguments or ["--help"], prog_name="knnmt", standalone_mode=False) or 0

@@ -13,14 +13,15 @@ __all__ = ["Model", "load_model"]
 
 # `model_type` in config.json -> the module that loads it.
 _FAMILIES = {
-    "t5": "t5",
-    "mt5": "t5",
-    "marian": "marian",
-    "fsmt": "fsmt",
-    "bart": "bart",
-    "mbart": "mbart",
-    "m2m_100": "m2m_100",
+    "t5": "models.t5",
+    "mt5": "models.t5",
+    "marian": "models.marian",
+    "fsmt": "models.fsmt",
+    "bart": "models.bart",
+    "mbart": "models.mbart",
+    "m2m_100": "models.m2m_100",
 }
+UNSUPERVISED = "knnmt_unsupervised"
 
 
 def load_model(
@@ -57,14 +58,15 @@ def load_model(
 
     repository = open_repository(name, revision)
     family = repository.config.get("model_type")
-    if not isinstance(family, str) or family not in _FAMILIES:
+    module = "unsupervised.model" if family == UNSUPERVISED else _FAMILIES.get(str(family))
+    if not module:
         raise ModelError(
             f'"{name}" has the architecture {family!r}, which knnmt does not run natively. '
             f"Choose one of {', '.join(_FAMILIES)} or a fairseq Transformer, "
             f'or run it in PyTorch as "torch:{name}".'
         )
     try:
-        return import_module(f"knnmt.models.{_FAMILIES[family]}").load(repository, source, target)
+        return import_module(f"knnmt.{module}").load(repository, source, target)
     except OSError as error:
         raise ModelError(f'Cannot read the model "{name}": {error}.') from error
     except (LookupError, TypeError, ValueError) as error:

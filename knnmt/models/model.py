@@ -58,6 +58,10 @@ class Model:
     # Search options that the checkpoint recommends, by their names in `Options`.
     defaults: Mapping[str, object] = field(default_factory=dict)
 
+    def tokenizer_for(self, sentence: str) -> Tokenizer:
+        """What writes the translations of this sentence. Some models copy words from it."""
+        return self.tokenizer
+
     @property
     def vocabulary_size(self) -> int:
         return len(self.members[0].output.weight)

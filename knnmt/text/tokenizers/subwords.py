@@ -94,11 +94,13 @@ class SubwordTokenizer:
 
     def encode_sources(self, texts: Sequence[str]) -> list[list[int]]:
         encode = self._source.encode
-        return [[*self._prefix, *encode(_checked(text)), *self._suffix] for text in texts]
+        return [[*self._prefix, *encode(require_characters(text)), *self._suffix] for text in texts]
 
     def encode_targets(self, texts: Sequence[str]) -> list[list[int]]:
         eos = self._tokens.eos
-        return [[*self._opening, *self._encode_target(_checked(text)), eos] for text in texts]
+        return [
+            [*self._opening, *self._encode_target(require_characters(text)), eos] for text in texts
+        ]
 
     def decode(self, ids: Sequence[int]) -> str:
         return b"".join(map(self._spelling, ids)).decode(errors="replace").strip(" ")
@@ -109,7 +111,7 @@ class SubwordTokenizer:
         return [decoder.decode(self._spelling(token)) for token in ids]
 
     def lacks(self, text: str) -> set[str]:
-        return set(filter(self._lacks, set(_checked(text)) - {" "}))
+        return set(filter(self._lacks, set(require_characters(text)) - {" "}))
 
     def _lacks(self, character: str) -> bool:
         if _is_translated(character):
@@ -164,7 +166,7 @@ def _is_translated(character: str) -> bool:
     return (category[0] == "P" or category == "Nd") and not character.isascii() and character != "…"
 
 
-def _checked(text: str) -> str:
+def require_characters(text: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:

@@ -1,0 +1,110 @@
+"""From two languages' text to what the network trains on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from knnmt.corpus.files import FilePath
+from knnmt.errors import InputError
+from knnmt.unsupervised.corpus import Corpus, WrittenText
+from knnmt.unsupervised.lexicon import Lexicon, likeness, make_lexicons
+from knnmt.unsupervised.mapping import Mapping, map_vectors, normalize, seed_pairs
+from knnmt.unsupervised.matching import Hints
+from knnmt.unsupervised.settings import Settings
+from knnmt.unsupervised.trainer import Side
+from knnmt.unsupervised.vectors import Vectors, learn_vectors, vectors_for
+from knnmt.unsupervised.vocabulary import Vocabulary
+
+FEWEST_SENTENCES, FEWEST_WORDS = 100, 20
+_HELD_OUT = 200  # sentences of each language, or a twentieth
+_SMALL = 100_000  # tokens
+_UNLIKE = 0.3  # see `likeness`
+
+
+@dataclass(frozen=True)
+class Given:
+    """What the user brings in place of a stage."""
+
+    vectors: Sequence[FilePath] = ()  # a .vec file for each language
+    mapped: bool = False  # they already share a space
+    dictionary: Sequence[tuple[str, str]] = ()  # seeds the mapping
+
+
+class Matched(NamedTuple):
+    lexicons: list[Lexicon]
+    seed_size: int
+    likeness: float
+
+
+def encode_text(text: WrittenText, language: str, settings: Settings) -> tuple[Vocabulary, Corpus]:
+    numerals = settings.seed_words == "numerals"  # otherwise they are copied, which cannot go wrong
+    sizes = settings.words, settings.least_count, settings.subwords
+    vocabulary, corpus = text.encode(language, *sizes, numerals)
+    sentences, words = int((corpus.lengths <= settings.longest).sum()), len(vocabulary.forms)
+    if sentences < FEWEST_SENTENCES or words < FEWEST_WORDS:
+        raise InputError(
+            f"The {language} text is too small: it has {sentences:,} lines of up to "
+            f"{settings.longest} words, and {words:,} different words that recur. Give at least "
+            f"{FEWEST_SENTENCES} such lines, one sentence on each; 10,000 or more work far better."
+        )
+    return vocabulary, corpus
+
+
+def make_sides(
+    encoded: Sequence[tuple[Vocabulary, Corpus]], pairs: Iterable[Sequence[str]], settings: Settings
+) -> list[Side]:
+    both = ([words.encode(pair[side]) for side, (words, _) in enumerate(encoded)] for pair in pairs)
+    fitting = [each for each in both if all(0 < len(ids) <= settings.longest for ids in each)]
+    sides = []
+    for side, (_, text) in enumerate(encoded):
+        places = np.flatnonzero(text.lengths <= settings.longest)
+        places = np.random.default_rng([settings.seed, side]).permutation(places)
+        held = min(_HELD_OUT, len(places) // 20)
+        sides.append(
+            Side(text, places[held:], places[:held], Corpus.of(each[side] for each in fitting))
+        )
+    return sides
+
+
+def match_words(
+    encoded: Sequence[tuple[Vocabulary, Corpus]], given: Given, settings: Settings, threads: int
+) -> Matched:
+    if given.vectors:
+        first, second = (
+            vectors_for(*own, path) for own, path in zip(encoded, given.vectors, strict=True)
+        )
+    else:
+        how = settings.embeddings, settings.shape.vector_width, settings.seed, threads
+        first, second = (learn_vectors(*own, *how) for own in encoded)
+    hints = Hints.of(first, second) if settings.hints else None
+    if given.mapped:
+        mapping = Mapping(
+            *(Vectors(each.words, normalize(each.table), each.counts) for each in (first, second)),
+            0,
+        )
+    else:
+        seed = seed_pairs(first, second, given.dictionary or settings.seed_words)
+        hints = hints and hints.knowing(seed)
+        mapping = map_vectors(first, second, seed, hints)
+    lexicons = make_lexicons([text for _, text in encoded], mapping, hints, settings.deciphered)
+    return Matched(lexicons, mapping.seed_size, likeness(lexicons[0], mapping))
+
+
+def doubts(encoded: Sequence[tuple[Vocabulary, Corpus]], matched: Matched) -> list[str]:
+    found = [
+        f"The {words.language} text has only {len(text.ids):,} words. Expect little from fewer "
+        f"than {_SMALL:,}."
+        for words, text in encoded
+        if len(text.ids) < _SMALL
+    ]
+    if matched.likeness < _UNLIKE:
+        found.append(
+            f"The two texts are too unlike each other for their words to be matched well (likeness "
+            f"{matched.likeness:.2f}; {_UNLIKE} is the least that has worked). Give texts on the "
+            "same subjects, a dictionary, or some real pairs."
+        )
+    return found

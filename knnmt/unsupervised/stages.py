@@ -1,0 +1,84 @@
+"""The stages before training, each from files to files."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from knnmt.corpus.files import FilePath, malformed, read_lines
+from knnmt.errors import InputError
+from knnmt.unsupervised.corpus import WrittenText
+from knnmt.unsupervised.mapping import Mapping, map_vectors, normalize, seed_pairs
+from knnmt.unsupervised.matching import Hints, best_matches
+from knnmt.unsupervised.preparing import encode_text
+from knnmt.unsupervised.settings import Settings
+from knnmt.unsupervised.vectors import Vectors, learn_vectors, require_one_width
+from knnmt.unsupervised.vocabulary import fold
+
+
+class Precision(NamedTuple):
+    share: float  # of the covered words, whose translation is among the dictionary's
+    covered: int  # words that are in one vocabulary and have a translation in the other
+    listed: int
+
+
+def tokenize(lines: Iterable[str], settings: Settings) -> Iterator[str]:
+    """Each line as the model's tokens, for an embedding program of one's own."""
+    kept = list(lines)
+    sizes = settings.words, settings.least_count, settings.subwords
+    vocabulary, _ = WrittenText.read(kept).encode("", *sizes, numerals=True)
+    return (" ".join(map(fold, vocabulary.tokens(line))) for line in kept)
+
+
+def embed(lines: Iterable[str], settings: Settings, threads: int = 1) -> Vectors:
+    encoded = encode_text(WrittenText.read(lines), "given", settings)
+    how = settings.embeddings, settings.shape.vector_width, settings.seed, threads
+    return learn_vectors(*encoded, *how)
+
+
+def align(
+    first: Vectors, second: Vectors, settings: Settings, dictionary: Sequence[tuple[str, str]] = ()
+) -> Mapping:
+    torch.manual_seed(settings.seed)
+    seed = seed_pairs(first, second, dictionary or settings.seed_words)
+    return map_vectors(
+        first, second, seed, Hints.of(first, second).knowing(seed) if settings.hints else None
+    )
+
+
+def induce(first: Vectors, second: Vectors, hints: bool = True) -> dict[str, str]:
+    """Each word's best match by CSLS, from vectors that share a space."""
+    require_one_width(first, second)
+    tables = normalize(first.table), normalize(second.table)
+    matches = best_matches(*tables, Hints.of(first, second) if hints else None).tolist()
+    return {word: second.words[match] for word, match in zip(first.words, matches, strict=True)}
+
+
+def precision(
+    found: dict[str, str], targets: Iterable[str], dictionary: Iterable[tuple[str, str]]
+) -> Precision:
+    known, right = set(targets), dict[str, set[str]]()
+    for word, translation in dictionary:
+        right.setdefault(fold(word), set()).add(fold(translation))
+    hits = [found[word] in each for word, each in right.items() if word in found and each & known]
+    if not hits:
+        raise InputError("The vocabularies cover no pair of the dictionary. Check its languages.")
+    return Precision(sum(hits) / len(hits), len(hits), len(right))
+
+
+def read_dictionary(path: FilePath) -> list[tuple[str, str]]:
+    """A word and its translation on each line, apart by a tab, a space, a comma or a semicolon."""
+    pairs = []
+    for number, line in enumerate(read_lines(path), 1):
+        for separator in ("\t", ";", ",", None):
+            if len(words := [each.strip() for each in line.split(separator) if each.strip()]) == 2:
+                pairs.append((words[0], words[1]))
+                break
+        else:
+            if line.strip(" \t;,"):
+                raise malformed(path, number, "expected a word and its translation.")
+    if not pairs:
+        raise malformed(path, None, "holds no words.")
+    return pairs
