@@ -96,9 +96,8 @@ def main(argv: list[str] | None = None) -> None:
             seconds[name] += (time.perf_counter() - started) * (turn > 0)  # the first warms up
     for name, spent in seconds.items():
         ratio = spent / seconds["knnmt"]
-        print(
-            f"{name}: {settings.stride * args.turns / spent:.2f} iterations/s; knnmt is {ratio:.2f}x"
-        )
+        rate = settings.stride * args.turns / spent
+        print(f"{name}: {rate:.2f} iterations/s; knnmt is {ratio:.2f}x")
 
 
 if __name__ == "__main__":

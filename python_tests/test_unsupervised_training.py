@@ -53,7 +53,7 @@ def test_it_learns_the_words_and_their_order_without_pairs(model, side):
 
 def test_the_report_names_the_best_round_trip(model):
     report = json.loads((model / "report.json").read_text())
-    assert report["best"] == max(report["history"], key=lambda each: each["round_trip_bleu"])
+    assert report["best"] == max(report["history"][4:], key=lambda each: each["round_trip_bleu"])
     assert report["best"]["copy_rate"] == 0 and len(report["history"]) == 20
     assert ["has only" in each for each in report["warnings"]] == [True, True]
 

@@ -109,6 +109,6 @@ def _language(counts: Any, words: int) -> _Language:
 
 def _tensor(matrix: Any) -> Tensor:
     rows = matrix.tocsr()
-    parts: Any = map(torch.from_numpy, (rows.indptr, rows.indices, rows.data))
+    starts, columns, values = map(torch.from_numpy, (rows.indptr, rows.indices, rows.data))
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # "in beta state"
-        return torch.sparse_csr_tensor(*parts, size=rows.shape, check_invariants=False)
+        return torch.sparse_csr_tensor(starts, columns, values, rows.shape, check_invariants=False)

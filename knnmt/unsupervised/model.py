@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import torch
@@ -70,7 +70,7 @@ def load(repository: Repository, source: str | None, target: str | None) -> Adap
         defaults=repository.config["search"],
     )
     parts: dict[str, Any] = {field.name: getattr(adapted, field.name) for field in fields(adapted)}
-    return _TrainedModel(**parts | {"name": repository.name, "revision": repository.revision})
+    return replace(_TrainedModel(**parts), name=repository.name, revision=repository.revision)
 
 
 def word_by_word(

@@ -7,7 +7,7 @@ padded on the right.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -130,7 +130,8 @@ class Network(nn.Module):
         # Packing the tokens' numbers gives the way into the packed form and back.
         numbers = torch.arange(ids.numel(), device=ids.device).view_as(ids)
         lengths = (ids != PAD).sum(1).cpu()
-        places, sizes, _, unsorted = pack_padded_sequence(numbers, lengths, True, False)
+        order: Any = pack_padded_sequence(numbers, lengths, True, False)
+        places, sizes, _, unsorted = order
         packed, finals = run_gru(self.gru, vectors, rows.flatten()[places], sizes)
         states = packed.new_zeros(ids.numel(), self.shape.width).index_copy_(0, places, packed)
         padding = torch.where(ids == PAD, -torch.inf, 0.0)[:, None]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from knnmt.unsupervised.mapping import Mapping, map_vectors, normalize, seed_pai
 from knnmt.unsupervised.matching import Hints
 from knnmt.unsupervised.settings import Settings
 from knnmt.unsupervised.trainer import Side
-from knnmt.unsupervised.vectors import Vectors, learn_vectors, vectors_for
+from knnmt.unsupervised.vectors import learn_vectors, vectors_for
 from knnmt.unsupervised.vocabulary import Vocabulary
 
 FEWEST_SENTENCES, FEWEST_WORDS = 100, 20
@@ -78,14 +78,11 @@ def match_words(
             vectors_for(*own, path) for own, path in zip(encoded, given.vectors, strict=True)
         )
     else:
-        how = settings.embeddings, settings.shape.vector_width, settings.seed, threads
-        first, second = (learn_vectors(*own, *how) for own in encoded)
+        first, second = (learn_vectors(*own, settings, threads) for own in encoded)
     hints = Hints.of(first, second) if settings.hints else None
     if given.mapped:
-        mapping = Mapping(
-            *(Vectors(each.words, normalize(each.table), each.counts) for each in (first, second)),
-            0,
-        )
+        first, second = (replace(each, table=normalize(each.table)) for each in (first, second))
+        mapping = Mapping(first, second, 0)
     else:
         seed = seed_pairs(first, second, given.dictionary or settings.seed_words)
         hints = hints and hints.knowing(seed)

@@ -98,11 +98,14 @@ class Run:
         record, judgement = self.record, self._judge()
         entry = {
             "iteration": record.iteration,
+            "progress": record.judged / _JUDGEMENTS,
             "seconds": round(record.seconds),
             **asdict(judgement),
         }
         record.history.append(entry)
-        if record.best is None or judgement.merit > Judgement.of(record.best).merit:
+        # Word by word comes back well whether or not it is right, so it sets no mark.
+        is_open = record.best is None or record.best["progress"] <= self._settings.warm_start + 0.05
+        if is_open or judgement.merit > Judgement.of(record.best or {}).merit:
             record.best = entry
             folder.write_tensors(self._path / folder.WEIGHTS, self._trainer.network.state_dict())
         return judgement

@@ -34,8 +34,7 @@ def tokenize(lines: Iterable[str], settings: Settings) -> Iterator[str]:
 
 def embed(lines: Iterable[str], settings: Settings, threads: int = 1) -> Vectors:
     encoded = encode_text(WrittenText.read(lines), "given", settings)
-    how = settings.embeddings, settings.shape.vector_width, settings.seed, threads
-    return learn_vectors(*encoded, *how)
+    return learn_vectors(*encoded, settings, threads)
 
 
 def align(

@@ -15,6 +15,7 @@ from torch import Tensor
 from knnmt.corpus.files import FilePath, display_name, malformed, read_lines, writing
 from knnmt.errors import InputError
 from knnmt.unsupervised.corpus import Corpus
+from knnmt.unsupervised.settings import Settings
 from knnmt.unsupervised.vocabulary import EOS, GLUE, SPECIALS, START, Vocabulary, fold
 
 _SENTENCES_AT_ONCE = 200_000
@@ -55,9 +56,10 @@ def neighbor_counts(corpus: Corpus, size: int, weights: Sequence[float]) -> Any:
 
 
 def learn_vectors(
-    vocabulary: Vocabulary, corpus: Corpus, method: str, width: int, seed: int, threads: int
+    vocabulary: Vocabulary, corpus: Corpus, settings: Settings, threads: int
 ) -> Vectors:
-    if method == "skip-gram":
+    width, seed = settings.shape.vector_width, settings.seed
+    if settings.embeddings == "skip-gram":
         table = _skip_gram(vocabulary, corpus, width, seed, threads)
     else:
         table = _from_counts(vocabulary, corpus, width, seed)
