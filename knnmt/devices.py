@@ -64,11 +64,15 @@ def count_threads(threads: int | None) -> int:
     return threads
 
 
-def open_device(name: str, precision: str, threads: int | None) -> Device:
+def require_known(name: str, precision: str) -> None:
     if name not in ("auto", *_PRECISIONS):
         raise InputError(f"device: expected auto, cpu or cuda, got {name!r}.")
     if precision not in ("auto", *_PRECISIONS["cpu"], *_PRECISIONS["cuda"]):
         raise InputError(f"precision: expected auto, int8, bfloat16 or float32, got {precision!r}.")
+
+
+def open_device(name: str, precision: str, threads: int | None) -> Device:
+    require_known(name, precision)
     threads = count_threads(threads)
     if name == "auto":
         name = "cuda" if precision != "int8" and _gpu_is_trusted() else "cpu"

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 # The fewest candidates that are re-ranked by their true distances.
 FLAT_CANDIDATES = 32
 INDEX_CANDIDATES = 48
+# A smaller shard is soon all in the system's cache; a larger one may never be.
+LARGE_ENTRIES = 1 << 22
 
 
 def quantize_keys(keys: Floats) -> tuple[NDArray[np.int8], Floats]:
@@ -71,7 +73,7 @@ class Shard:
     ) -> tuple[Any, ...]:
         finder = self.index.finder(nprobe) if self.index else self._flat_finder
         candidates = INDEX_CANDIDATES if self.index else FLAT_CANDIDATES
-        plain = tuple(self.segments), finder, removed, candidates
+        plain = tuple(self.segments), finder, removed, candidates, len(self) >= LARGE_ENTRIES
         if self.replaced_tokens is None:
             return plain
         return *plain, self.replaced_tokens, self.reach if emphasis else 0.0

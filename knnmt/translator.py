@@ -50,15 +50,15 @@ class Translator:
         precision: str = "auto",
         threads: int | None = None,
     ) -> None:
-        stores = [each if isinstance(each, Datastore) else Datastore(each) for each in _many(store)]
-        self.model = _choose_model(model, source, target, stores[0] if stores else None)
+        stores = [each if isinstance(each, Datastore) else Datastore(each) for each in many(store)]
+        self.model = choose_model(model, source, target, stores[0] if stores else None)
         self.source, self.target = self.model.source, self.model.target
         stores = [serving(each, self.model) for each in stores]  # before the weights are packed
         key = stores[0].key if stores else "ffn_input"
         self.engine = Engine(
             self.model, device=device, precision=precision, threads=threads, key=key
         )
-        if files := _many(memory):
+        if files := many(memory):
             from knnmt.store.memory_cache import cached_store
 
             stores.append(cached_store(files, self.engine))
@@ -148,12 +148,7 @@ class Translator:
 
     def options(self, **given: Any) -> Options:
         """`given`, over what the checkpoint recommends, over knnmt's defaults."""
-        if unknown := given.keys() - {option.name for option in fields(Options)}:
-            raise InputError(f"Unknown option: {', '.join(sorted(unknown))}.")
-        advised: dict[str, Any] = {} if given.get("exact") else dict(self.model.defaults)
-        if given.keys() & _LENGTHS:  # the advice on one may contradict the user on the other
-            advised = {name: value for name, value in advised.items() if name not in _LENGTHS}
-        return Options(**advised | given)
+        return choose_options(self.model, given)
 
     def submit(
         self,
@@ -247,13 +242,13 @@ class Translator:
         return union[1], generations
 
 
-def _many(value: Any) -> list[Any]:
+def many(value: Any) -> list[Any]:
     if value is None:
         return []
     return [value] if isinstance(value, str | os.PathLike | Datastore) else list(value)
 
 
-def _choose_model(
+def choose_model(
     model: PathLike | Model | None, source: str | None, target: str | None, store: Datastore | None
 ) -> Model:
     if isinstance(model, Model):
@@ -265,6 +260,15 @@ def _choose_model(
     if model is None and source in (None, store.source) and target in (None, store.target):
         return store.load_model()
     return load_model(model or store.model_name, source or store.source, target or store.target)
+
+
+def choose_options(model: Model, given: dict[str, Any]) -> Options:
+    if unknown := given.keys() - {option.name for option in fields(Options)}:
+        raise InputError(f"Unknown option: {', '.join(sorted(unknown))}.")
+    advised: dict[str, Any] = {} if given.get("exact") else dict(model.defaults)
+    if given.keys() & _LENGTHS:  # the advice on one may contradict the user on the other
+        advised = {name: value for name, value in advised.items() if name not in _LENGTHS}
+    return Options(**advised | given)
 
 
 def not_text(lines: Iterable[str]) -> Iterable[str]:

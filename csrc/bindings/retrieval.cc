@@ -1,7 +1,7 @@
 // Finders, memories and mixing rules.
 #include <future>
 
-#include "bindings/bindings.h"
+#include "bindings/callbacks.h"
 #include "bindings/segment.h"
 #include "retrieval/memory.h"
 #include "retrieval/mixing.h"
@@ -9,27 +9,51 @@
 namespace knnmt {
 namespace {
 
-// Each shard is (segments, finder, removed pairs, candidates), and may go on with
-// (replaced tokens, reach).
+// `function(keys, k, excluded pairs)` gives distances, tokens and entries, each [rows, k].
+Shard remote_shard(py::object function, int64_t size, int width) {
+  Shard shard{};
+  shard.remote_size = size;
+  shard.remote = [held = hold(function), width](const Query& query, const Neighbors& found) {
+    call_python([&] {
+      const py::tuple answer = py::handle(held.get())(
+          Array<float>({query.rows, width}, query.keys), query.k,
+          Array<int32_t>(query.excluded_pairs.size(), query.excluded_pairs.data()));
+      const auto copy = [&]<class T>(int place, T* out) {
+        const auto array = borrow<T>(answer[place], "neighbours", {query.rows, query.k});
+        std::copy_n(array.data(), array.size(), out);
+      };
+      copy(0, found.distances), copy(1, found.tokens), copy(2, found.entries);
+    });
+  };
+  return shard;
+}
+
+// Each shard is (segments, finder, removed pairs, candidates, may be on disk), and may go on with
+// (replaced tokens, reach). A remote one is (function, size).
 std::unique_ptr<Memory> read_memory(const py::list& shards, int width) {
   std::vector<Shard> native;
   for (const py::handle each : shards) {
     const auto shard = each.cast<py::tuple>();
+    if (shard.size() == 2) {
+      native.push_back(remote_shard(shard[0], shard[1].cast<int64_t>(), width));
+      continue;
+    }
     const auto removed = borrow<int32_t>(shard[2], "removed pairs", {-1});
     native.push_back({{},
                       shard[1].cast<std::shared_ptr<Finder>>(),
                       {removed.data(), size_t(removed.size())},
                       shard[3].cast<int>(),
                       {},
-                      0});
+                      0,
+                      shard[4].cast<bool>()});
     for (const py::handle segment : shard[0])
       native.back().segments.push_back(read_segment(segment, width));
-    if (shard.size() > 4) {
+    if (shard.size() > 5) {
       py::ssize_t size = 0;
       for (const Segment& segment : native.back().segments) size += segment.size;
-      const auto replaced = borrow<int32_t>(shard[4], "replaced tokens", {size});
+      const auto replaced = borrow<int32_t>(shard[5], "replaced tokens", {size});
       native.back().replaced_tokens = {replaced.data(), size_t(size)};
-      native.back().reach = shard[5].cast<float>();
+      native.back().reach = shard[6].cast<float>();
     }
   }
   return std::make_unique<HostMemory>(std::move(native), width);

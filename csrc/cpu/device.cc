@@ -66,6 +66,7 @@ class CpuStream : public Stream {
   }
 
   void retrieve(const Memory& memory, const Query& query, const Neighbors& found) override {
+    if (memory.is_remote()) return memory.search(query, found);
     helpers_.share(query.rows, 1, [&](int first, int last) {
       Query part = query;
       part.keys += size_t(first) * memory.width();

@@ -183,6 +183,7 @@ int Retriever::ask_host(const DeviceShard& shard, const Query& query, int64_t fi
     part.rows = end - begin;
     shard.host->search(part, found.from_row(begin));
   };
+  if (shard.host->is_remote()) threads = 1;
   const size_t parts = std::clamp<size_t>(rows / kRowsPerThread, 1, threads);
   std::vector<std::future<void>> others;
   for (size_t i = 1; i < parts; ++i)

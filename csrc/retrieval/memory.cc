@@ -1,11 +1,13 @@
 #include "retrieval/memory.h"
 
 #include <algorithm>
+#include <optional>
 #include <tuple>
 
 #include "backend/portable.h"
 #include "cpu/kernels.h"
 #include "retrieval/emphasis.h"
+#include "retrieval/paging.h"
 
 namespace knnmt {
 namespace {
@@ -39,6 +41,8 @@ class ShardSearch {
     std::vector<float> distances(query_.rows * count);
     std::vector<int64_t> ids(query_.rows * count);
     shard_.finder->find(query_.keys, query_.rows, count, distances.data(), ids.data());
+    std::optional<Paging> paging;
+    if (shard_.may_be_on_disk && paging.emplace().is_cold()) ask_for_pages(ids);
     for (int row = 0; row < query_.rows; ++row) {
       const float* key = query_.keys + size_t(row) * width_;
       bool enough = gather(&distances[row * count], &ids[row * count], count);
@@ -66,20 +70,37 @@ class ShardSearch {
            std::ranges::binary_search(query_.excluded_pairs, pair);
   }
 
+  // The segment is null for an id that is missing or out of range.
+  Place locate(int64_t id, float estimate) const {
+    int64_t index = id;
+    for (const Segment& segment : shard_.segments) {
+      if (index >= 0 && index < segment.size) return {&segment, index, id, estimate};
+      index -= segment.size;
+    }
+    return {};
+  }
+
+  void ask_for_pages(const std::vector<int64_t>& ids) const {
+    for (const int64_t id : ids) {
+      const Place place = locate(id, 0);
+      if (!place.segment) continue;
+      const Segment& segment = *place.segment;
+      Paging::ask_for(segment.int8_keys, place.index, width_);
+      Paging::ask_for(segment.float_keys, place.index, width_);
+      Paging::ask_for(segment.scales, place.index);
+      Paging::ask_for(segment.values, place.index);
+      if (filters_) Paging::ask_for(segment.pairs, place.index);
+    }
+  }
+
   // Keeps the usable candidates. False if too few are, and the finder may have more.
   bool gather(const float* distances, const int64_t* ids, int count) {
     places_.clear();
     for (int i = 0; i < count && int(places_.size()) < wanted_; ++i) {
       if (ids[i] < 0) return true;
-      int64_t index = ids[i];
-      for (const Segment& segment : shard_.segments) {
-        if (index < segment.size) {
-          if (!filters_ || !is_hidden(segment.pairs[index]))
-            places_.push_back({&segment, index, ids[i], distances[i]});
-          break;
-        }
-        index -= segment.size;
-      }
+      const Place place = locate(ids[i], distances[i]);
+      if (place.segment && !(filters_ && is_hidden(place.segment->pairs[place.index])))
+        places_.push_back(place);
     }
     return int(places_.size()) >= query_.k;
   }
@@ -137,7 +158,24 @@ class ShardSearch {
   std::vector<Place> places_;
 };
 
+void ask_remote(const Shard& shard, int64_t first_entry, const Query& query,
+                std::vector<std::vector<Hit>>& hits) {
+  const size_t size = size_t(query.rows) * query.k;
+  std::vector<float> distances(size);
+  std::vector<int32_t> tokens(size);
+  std::vector<int64_t> entries(size);
+  shard.remote(query, {distances.data(), tokens.data(), entries.data(), query.k});
+  for (size_t i = 0; i < size; ++i) {
+    if (entries[i] >= 0)
+      hits[i / query.k].push_back({distances[i], tokens[i], first_entry + entries[i]});
+  }
+}
+
 }  // namespace
+
+bool HostMemory::is_remote() const {
+  return std::ranges::any_of(shards_, [](const Shard& shard) { return bool(shard.remote); });
+}
 
 void HostMemory::search(const Query& query, const Neighbors& found) const {
   thread_local std::vector<std::vector<Hit>> hits;
@@ -145,7 +183,12 @@ void HostMemory::search(const Query& query, const Neighbors& found) const {
   for (auto& row : hits) row.clear();
   int64_t first_entry = 0;
   for (const Shard& shard : shards_) {
-    ShardSearch(shard, first_entry, query, width_).run(hits);
+    if (shard.remote) {
+      ask_remote(shard, first_entry, query, hits);
+    } else {
+      ShardSearch(shard, first_entry, query, width_).run(hits);
+    }
+    first_entry += shard.remote_size;
     for (const Segment& segment : shard.segments) first_entry += segment.size;
   }
   for (int row = 0; row < query.rows; ++row) {

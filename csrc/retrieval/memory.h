@@ -1,6 +1,7 @@
 // One immutable state of one or more stores, searched on the host. It owns none of the arrays.
 #pragma once
 
+#include <functional>
 #include <span>
 #include <vector>
 
@@ -18,6 +19,12 @@ struct Segment {
   const int32_t* pairs;
 };
 
+struct Query {
+  const float* keys;  // [rows, width]
+  int rows, k;
+  std::span<const int32_t> excluded_pairs;  // sorted, in host memory
+};
+
 struct Shard {
   std::vector<Segment> segments;  // the finder's ids run through them in order
   std::shared_ptr<Finder> finder;
@@ -28,12 +35,10 @@ struct Shard {
   // token or the entry's own. The nearest that applies is brought close and takes all k places.
   std::span<const int32_t> replaced_tokens;
   float reach;
-};
-
-struct Query {
-  const float* keys;  // [rows, width]
-  int rows, k;
-  std::span<const int32_t> excluded_pairs;  // sorted, in host memory
+  bool may_be_on_disk = false;  // so large that its pages are asked for before they are read
+  // In place of all the above: searches `remote_size` entries that other processes hold.
+  std::function<void(const Query&, const Neighbors&)> remote = nullptr;
+  int64_t remote_size = 0;
 };
 
 class Memory {
@@ -44,6 +49,9 @@ class Memory {
   // The k nearest entries by true distance, numbered through all shards. Ties go to the lower.
   // Queries and results are in host memory, wherever the entries are.
   virtual void search(const Query& query, const Neighbors& found) const = 0;
+
+  // Whether a search is a round trip to other processes, so that its rows should stay together.
+  virtual bool is_remote() const { return false; }
 
   int width() const { return width_; }
 
@@ -56,6 +64,7 @@ class HostMemory : public Memory {
   HostMemory(std::vector<Shard> shards, int width) : Memory(width), shards_(std::move(shards)) {}
 
   void search(const Query& query, const Neighbors& found) const override;
+  bool is_remote() const override;
 
  private:
   std::vector<Shard> shards_;

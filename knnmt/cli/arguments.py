@@ -24,6 +24,18 @@ Index = Annotated[
     str | None,
     typer.Option(help="A Faiss factory string. Default: chosen from the store's size."),
 ]
+Ray = Annotated[
+    str | None,
+    typer.Option(
+        metavar="ADDRESS",
+        help="Do the work on this Ray cluster: HOST:PORT or auto. --device and --threads are then "
+        "each worker's, which has one thread by default.",
+    ),
+]
+Shards = Annotated[
+    int | None,
+    typer.Option(min=1, help="With --ray. Default: one shard for every 50 million entries."),
+]
 Split = Annotated[str, typer.Option(help="The split to read from a fairseq data-bin.")]
 
 PAIR_FILES = "Two aligned text files, or any TSV, CSV, JSON Lines, TMX, XLIFF or PO files."

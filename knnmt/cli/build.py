@@ -42,6 +42,8 @@ def build(
     device: shared.Device = "auto",
     precision: shared.Precision = "auto",
     threads: shared.Threads = None,
+    ray: shared.Ray = None,
+    shards: shared.Shards = None,
 ) -> None:
     """Build a store from past translations. Run it again to resume after an interruption."""
     from knnmt.models import load_model
@@ -77,6 +79,8 @@ def build(
             key=key,
             key_dtype=key_dtype,
             raw_text=raw_text or shared.is_data_bin(inputs.files),
+            ray=ray,
+            shards=shards,
             progress=progress,
             **settings,
         )
@@ -93,6 +97,8 @@ def rebuild(
     device: shared.Device = "auto",
     precision: shared.Precision = "auto",
     threads: shared.Threads = None,
+    ray: shared.Ray = None,
+    shards: shared.Shards = None,
 ) -> None:
     """Encode a store's pairs anew: to repair it, or to move it to another --model."""
     from knnmt.store import Datastore
@@ -105,6 +111,8 @@ def rebuild(
             target=target,
             index=index,
             key_dtype=key_dtype,
+            ray=ray,
+            shards=shards,
             progress=progress,
             device=device,
             precision=precision,

@@ -42,7 +42,7 @@ def _rows(fields: dict[str, Any]) -> list[tuple[str, str]]:
         with_notes("pairs", synthetic_pairs="synthetic", replaced_pairs="more replaced"),
         with_notes("entries", recent_entries="recent", dead_entries="more awaiting compaction"),
         ("keys", f"{fields['key']}, width {fields['key_width']}, {fields['key_dtype']}"),
-        ("index", fields["index"]),
+        ("index", fields["index"] + (f", in {fields['shards']} shards" * (fields["shards"] > 1))),
         ("rule", fields["rule_state"]),
         ("size", f"{fields['bytes'] / 1e6:,.1f} MB"),
         *(

@@ -7,6 +7,7 @@ import typer
 from knnmt.cli import arguments as shared
 from knnmt.cli.translate import MemoryFiles, Stores, open_translator
 from knnmt.errors import KnnmtError
+from knnmt.server.heap import return_large_blocks
 from knnmt.server.settings import Settings
 
 
@@ -46,6 +47,10 @@ def serve(
     device: shared.Device = "auto",
     precision: shared.Precision = "auto",
     threads: shared.Threads = None,
+    ray: Annotated[
+        str | None,
+        typer.Option(metavar="ADDRESS", help="A Ray cluster whose actors hold the stores' shards."),
+    ] = None,
 ) -> None:
     """Serve LibreTranslate's API, endpoints for the memory, and a page that shows it at work."""
     read_only = read_only or not stores  # the cache of a --memory file takes no edit
@@ -59,9 +64,12 @@ def serve(
             f"The server needs {error.name}. Install its extra: pip install 'knnmt[server]'."
         ) from error
 
+    return_large_blocks()
     loading = {"source": source, "target": target, "device": device, "precision": precision}
     with (
         bind(settings) as listener,
-        open_translator(model, stores, memory, threads=threads, **loading) as translator,
+        open_translator(
+            model, stores, memory, held_by=ray, threads=threads, **loading
+        ) as translator,
     ):
         run(listener, translator, settings, shared.tell)

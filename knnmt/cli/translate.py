@@ -12,10 +12,14 @@ from knnmt.cli import arguments as shared
 from knnmt.cli import pivot
 from knnmt.cli.options import with_options
 from knnmt.cli.progress import progress_bar
+from knnmt.errors import InputError
 
 if TYPE_CHECKING:
+    from knnmt.distributed import ClusterTranslator
     from knnmt.pivot import Pivot
     from knnmt.translator import Translator
+
+    AnyTranslator = Translator | Pivot | ClusterTranslator
 
 Stores = Annotated[
     list[Path] | None,
@@ -32,11 +36,17 @@ MemoryFiles = Annotated[
 
 
 def open_translator(
-    model: str | None, stores: list[Path] | None, memory: list[Path] | None, **settings: Any
+    model: str | None,
+    stores: list[Path] | None,
+    memory: list[Path] | None,
+    held_by: str | None = None,
+    **settings: Any,
 ) -> "Translator":
+    from knnmt.store import Datastore
     from knnmt.translator import Translator
 
-    translator = Translator(model, store=stores, **settings)
+    opened = [Datastore(path, ray=held_by) for path in stores or ()]
+    translator = Translator(model, store=opened, **settings)
     if memory:
         from knnmt.corpus import ReadReport
         from knnmt.store.memory_cache import cached_store
@@ -69,6 +79,7 @@ def translate(
     device: shared.Device = "auto",
     precision: shared.Precision = "auto",
     threads: shared.Threads = None,
+    ray: shared.Ray = None,
     *,
     options: dict[str, Any],
 ) -> None:
@@ -81,9 +92,20 @@ def translate(
 
     Options(**options)  # a mistake is reported before the model loads
     settings: dict[str, Any] = {"device": device, "precision": precision, "threads": threads}
-    settings |= {"source": source, "via": via, "target": target}
+    settings |= {"source": source, "target": target}
     legs = pivot.Leg(model, stores, memory), pivot.Leg(second_model, second_stores, second_memory)
-    with pivot.open_legs(open_translator, *legs, **settings) as translator:
+    translator: AnyTranslator
+    if ray is None:
+        translator = pivot.open_legs(open_translator, *legs, via=via, **settings)
+    elif memory:
+        raise InputError("--memory is built in this machine's cache. With --ray, give a --store.")
+    elif via is not None or any(legs[1]):
+        raise InputError("--ray translates one leg. Pipe its output into a second command.")
+    else:
+        from knnmt.distributed import ClusterTranslator
+
+        translator = ClusterTranslator(model, ray=ray, store=stores, **settings)
+    with translator:
         if file != "-" and corpus.is_document(file):
 
             def fill(texts: list[str], contexts: list[str | None]) -> list[str]:
@@ -100,7 +122,7 @@ def translate(
 
 
 def _translated_lines(
-    translator: "Translator | Pivot", lines: Iterator[str], options: dict[str, Any]
+    translator: "AnyTranslator", lines: Iterator[str], options: dict[str, Any]
 ) -> Iterator[str]:
     from knnmt.arrivals import Arrivals
 

@@ -9,8 +9,9 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from xxhash import xxh3_128
 
@@ -29,7 +30,7 @@ from knnmt.store.files import (
     PARTS,
     lock,
     make_folder,
-    part_name,
+    make_part,
     sync,
 )
 from knnmt.store.generation import read_ids
@@ -39,7 +40,7 @@ from knnmt.store.manifest import KEY_DTYPES, Manifest
 from knnmt.store.matching import settle
 from knnmt.store.rows import PairLike, Row, insert, new_rows, select
 from knnmt.store.segments import SegmentWriter, as_segment, entry_type, map_segment, unresident
-from knnmt.store.shards import require_factory, seal_shard, train_index
+from knnmt.store.shards import built_shard, require_factory, train_index
 
 # Called with a stage, and with the pairs done and their total where the stage has them.
 Progress = Callable[[str, int, int | None], None]
@@ -148,15 +149,22 @@ class Build:
         return digest.hexdigest()
 
     def make(self, kind: str) -> Path:
-        folder = self.site / part_name(kind)
-        folder.mkdir()
-        return folder
+        return make_part(self.site, kind)
+
+    def read_checkpoint(self) -> dict[str, Any]:
+        checkpoint = self.site / _CHECKPOINT
+        return json.loads(checkpoint.read_text()) if checkpoint.exists() else {}
+
+    def write_checkpoint(self, state: dict[str, Any]) -> None:
+        draft = (self.site / _CHECKPOINT).with_suffix(".new")
+        draft.write_text(json.dumps(state))
+        sync(draft)
+        draft.replace(self.site / _CHECKPOINT)
 
     def encode(self, digest: str, counts: Counter[str]) -> Path:
         """Writes the segment, going on from the checkpoint if that is for the same work."""
-        checkpoint = self.site / _CHECKPOINT
-        state = json.loads(checkpoint.read_text()) if checkpoint.exists() else {}
-        if state.get("digest") != digest or not self._holds(state["segment"], state["entries"]):
+        state = self.read_checkpoint()
+        if state.get("digest") != digest or not self.holds(state["segment"], state["entries"]):
             clear_site(self.site)
             segment = self.make("segment")
             state = {"digest": digest, "segment": segment.name, "pair": -1, "entries": 0}
@@ -167,10 +175,7 @@ class Build:
             writer.flush()
             sync(segment)
             state.update(pair=pair, entries=writer.size, too_long=counts["too_long"])
-            draft = checkpoint.with_suffix(".new")
-            draft.write_text(json.dumps(state))
-            sync(draft)
-            draft.replace(checkpoint)
+            self.write_checkpoint(state)
 
         with (
             connect(self.site) as database,
@@ -190,7 +195,7 @@ class Build:
             save(self.manifest.next_pair)
         return segment
 
-    def _holds(self, segment: str, entries: int) -> bool:
+    def holds(self, segment: str, entries: int) -> bool:
         try:
             columns = map_segment(self.site / segment)
         except (OSError, ValueError, EOFError):
@@ -203,23 +208,27 @@ class Build:
         manifest = self.manifest
         self.progress("Indexing", 0, None)
         index = index or train_index(segment, manifest.index_factory, self.engine.threads)
-        if index and manifest.key_dtype == "none":
-            for name in ("keys.npy", "scales.npy"):
-                (segment / name).unlink(missing_ok=True)
+        manifest.shards = built_shard(segment, index, manifest.key_dtype, self.make)
         columns = map_segment(segment)
-        shards = seal_shard(segment, index, self.make)
-        manifest.shards = [replace(shard, frozen="keys" not in columns) for shard in shards]
+        with unresident(columns):
+            self.conclude([Shard([as_segment(columns)], index)] if manifest.shards else [], rule)
+
+    def conclude(self, shards: list[Shard], rule: Rule | None) -> None:
+        """Calibrates on the manifest's shards unless given a rule, and publishes."""
+        manifest = self.manifest
         with connect(self.site) as database:
             manifest.masked_when_indexed = scalar(database, "SELECT count(*) FROM masked")
             manifest.rule_state = "saved" if rule else "calibrated"
             if rule is None:
                 self.progress("Calibrating", 0, None)
-                searched = [Shard([as_segment(columns)], index)] if shards else []
-                with unresident(columns):
-                    rule = self._calibrate(database, searched)
+                rule = self._calibrate(database, shards)
             manifest.rule = rule.to_json()
             write_manifest(database, manifest)
         publish(self.site, manifest)
+
+    def run(self, digest: str, counts: Counter[str], rule: Rule | None = None) -> None:
+        """All that follows `store_rows`."""
+        self.finish(self.encode(digest, counts), rule=rule)
 
     def _calibrate(self, database: sqlite3.Connection, shards: list[Shard]) -> Rule:
         from knnmt.store.calibration import calibrate
@@ -227,6 +236,23 @@ class Build:
         held_out = Encoder(self.engine, self.manifest).held_out(database)
         removed = read_ids(database, "SELECT pair FROM masked")
         return calibrate(self.engine, shards, removed, held_out)
+
+
+class Builder(NamedTuple):
+    """Where a build runs."""
+
+    start: Callable[[Path, Manifest, Engine, Progress], Build]
+    settings: dict[str, Any]  # for the engine in this process
+
+    @classmethod
+    def choose(cls, ray: str | None, shards: int | None, settings: dict[str, Any]) -> Builder:
+        if ray is not None:
+            from knnmt.distributed.building import cluster_builder
+
+            return cluster_builder(ray, shards, settings)
+        if shards is not None:
+            raise InputError("shards: only a build on a cluster makes them. Give `ray` too.")
+        return cls(Build, settings)
 
 
 def publish(site: Path, manifest: Manifest) -> None:
@@ -253,5 +279,5 @@ def publish(site: Path, manifest: Manifest) -> None:
 def build_from_pairs(build: Build, pairs: Iterable[PairLike]) -> None:
     counts: Counter[str] = Counter()
     digest = build.store_rows(new_rows(pairs, counts))
-    build.finish(build.encode(digest, counts))
+    build.run(digest, counts)
     warn_of_skipped(counts)

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -22,7 +22,7 @@ from knnmt.rule import Rule
 from knnmt.store import edits, housekeeping, inspection, repair
 from knnmt.store.background import Background
 from knnmt.store.build import (
-    Build,
+    Builder,
     Progress,
     build_from_pairs,
     building_site,
@@ -38,6 +38,9 @@ from knnmt.store.matching import stored_translation
 from knnmt.store.rows import LIVE, PairLike, select
 from knnmt.store.upkeep import Selection, Upkeep
 
+if TYPE_CHECKING:
+    from knnmt.distributed.shards import Holders
+
 StorePath = str | os.PathLike[str]
 
 # A file written longer ago than any file system's clock tick cannot change and keep its time.
@@ -48,6 +51,7 @@ class Datastore:
     """A store on disk. Any number of threads and processes may read and edit it at once.
 
     `device`, `precision` and `threads` apply to the model that `add` loads when it first needs it.
+    Given `ray`, the address of a Ray cluster, actors there hold and search the store's shards.
     """
 
     def __init__(
@@ -57,11 +61,17 @@ class Datastore:
         device: str = "auto",
         precision: str = "auto",
         threads: int | None = None,
+        ray: str | None = None,
     ) -> None:
         self.path = Path(path).resolve()
+        self.holders: Holders | None = None
         with reporting(self.path):
             require_store(self.path)
-            self._opened = inspection.open_checked(self.path)
+            self._opened = inspection.open_checked(self.path, parts=ray is None)
+        if ray is not None:
+            from knnmt.distributed.shards import Holders
+
+            self.holders = Holders(ray, self.path)
         identity = self._opened.identity
         self.model_name, self.key = identity.model, identity.key
         self.source, self.target = identity.source, identity.target
@@ -92,23 +102,27 @@ class Datastore:
         key: str = "ffn_input",
         key_dtype: str = "int8",
         raw_text: bool = False,
+        ray: str | None = None,
+        shards: int | None = None,
         progress: Progress | None = None,
     ) -> Datastore:
         """Makes a store in a new or empty folder, or resumes an interrupted build of the same.
 
         `index` is a Faiss factory string. `raw_text` gives the model each pair as it is, with no
-        sentence splitting or placeholder handling, as the paper does.
+        sentence splitting or placeholder handling, as the paper does. `ray` is the address of a
+        cluster that does the work, and makes so many `shards`.
         """
         folder = Path(path).resolve()
         settings: dict[str, Any] = {"device": device, "precision": precision, "threads": threads}
+        builder = Builder.choose(ray, shards, settings)
         with (
             reporting(folder),
             building_site(folder) as site,
-            engine_for(model, source, target, key=key, **settings) as engine,
+            engine_for(model, source, target, key=key, **builder.settings) as engine,
         ):
             manifest = new_manifest(engine.model, engine.key, key_dtype, index, raw_text=raw_text)
-            build_from_pairs(Build(site, manifest, engine, progress or no_progress), pairs)
-        store = cls(folder, **settings)
+            build_from_pairs(builder.start(site, manifest, engine, progress or no_progress), pairs)
+        store = cls(folder, **builder.settings)
         store._model = engine.model
         return store
 
@@ -122,6 +136,8 @@ class Datastore:
         target: str | None = None,
         index: str | None = None,
         key_dtype: str | None = None,
+        ray: str | None = None,
+        shards: int | None = None,
         progress: Progress | None = None,
         **settings: Any,
     ) -> Datastore:
@@ -131,10 +147,11 @@ class Datastore:
         """
         folder = Path(path).resolve()
         changes = repair.Changes(model, source, target, index, key_dtype)
+        builder = Builder.choose(ray, shards, settings)
         with reporting(folder):
             require_store(folder)
-            repair.rebuild(folder, changes, settings, progress or no_progress)
-        return cls(folder, **settings)
+            repair.rebuild(folder, changes, builder, progress or no_progress)
+        return cls(folder, **builder.settings)
 
     def load_model(self, moved_to: StorePath | None = None) -> Model:
         """The model that the store was built with, from where it was then or has moved to."""
@@ -172,7 +189,7 @@ class Datastore:
             signature = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
             seen, latest = self._latest
             if latest is None or seen != signature:
-                latest = load_generation(self.path, latest)
+                latest = load_generation(self.path, latest, self.holders)
                 require_identity(self.path, latest.manifest, self._opened.identity)
                 is_settled = now - status.st_ctime_ns > _SETTLED_NANOSECONDS
                 self._latest = signature if is_settled else None, latest
@@ -316,6 +333,9 @@ class Datastore:
         """Waits for re-indexing in the background, and stops the store's own engine."""
         self._background.wait()
         self._closer.close()
+        if self.holders:  # their actors end with the last reference to them
+            self.holders.adopt({})
+            self._latest = None, None
 
     def __enter__(self) -> Datastore:
         return self

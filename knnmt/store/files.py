@@ -67,8 +67,10 @@ def file_checksum(path: Path) -> str:
         return str(hashlib.file_digest(file, factory).hexdigest())
 
 
-def part_name(kind: str) -> str:
-    return f"{kind}-{os.urandom(8).hex()}"
+def make_part(parent: Path, kind: str) -> Path:
+    folder = parent / f"{kind}-{os.urandom(8).hex()}"
+    folder.mkdir()
+    return folder
 
 
 def seal(folder: Path) -> Part:
@@ -90,9 +92,8 @@ class NewParts(ExitStack):
         self._store = store
 
     def make(self, kind: str) -> Path:
-        folder = self._store / PARTS / part_name(kind)
         with lock(self._store):
-            folder.mkdir()
+            folder = make_part(self._store / PARTS, kind)
             self.enter_context(lock(folder))
         return folder
 

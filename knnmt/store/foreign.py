@@ -19,9 +19,7 @@ from knnmt.store.database import reporting
 from knnmt.store.datastore import Datastore
 from knnmt.store.encoder import engine_for
 from knnmt.store.index import Index
-from knnmt.store.segments import NO_PAIR, entry_type, make_entries, write_segment
-
-_CODES_ONLY = np.dtype([("values", "<i4"), ("pairs", "<i4"), ("positions", "<i4")])
+from knnmt.store.segments import KEYLESS, NO_PAIR, entry_type, make_entries, write_segment
 
 
 @contextmanager
@@ -103,9 +101,9 @@ def from_index(
     """Makes a store of short codes whose keys are gone."""
     _require_width(faiss_index.d, model)
     with _importing(path, model, key, "none") as build:
-        entries = np.full(len(values), NO_PAIR, _CODES_ONLY)
+        entries = np.full(len(values), NO_PAIR, KEYLESS)
         entries["values"] = _checked_values(values, model)
         segment = build.make("segment")
-        write_segment(segment, _CODES_ONLY, [entries])
+        write_segment(segment, KEYLESS, [entries])
         build.finish(segment, Index.from_faiss(faiss_index), rule)
     return Datastore(path)

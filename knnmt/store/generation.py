@@ -7,14 +7,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from knnmt.memory import Memory, Shard
 from knnmt.rule import Rule
-from knnmt.store.database import DamageError, reading
+from knnmt.store.database import DamagedStoreError, DamageError, reading
 from knnmt.store.files import PARTS
 from knnmt.store.index import FLAT_LIMIT, Index
 from knnmt.store.integrity import check_part
@@ -28,6 +28,9 @@ from knnmt.store.segments import (
     split_columns,
 )
 
+if TYPE_CHECKING:
+    from knnmt.distributed.shards import Holders
+
 Result = TypeVar("Result")
 Terms = dict[Emphasis, bytes]  # a packed entry for each
 
@@ -37,7 +40,7 @@ _TERM_REACH = 3.0  # times the rule's scale
 @dataclass(frozen=True)
 class Generation:
     manifest: Manifest
-    shards: list[Shard]  # the manifest's, then the tail
+    shards: list[Shard]  # the manifest's (as one, if a cluster holds them), then the tail
     columns: list[Columns]  # of every segment, in the order of the entries' numbers
     removed: NDArray[np.int32]  # pairs whose entries must not be retrieved
     terms: Terms  # copies of the emphasised entries, which are numbered last
@@ -77,12 +80,23 @@ def read_ids(database: sqlite3.Connection, query: str) -> NDArray[np.int32]:
 
 def open_segment(folder: Path, part: Part) -> Columns:
     check_part(folder, part)
+    return _map_unchecked(folder, part)
+
+
+def _map_unchecked(folder: Path, part: Part) -> Columns:
     return map_segment(folder / PARTS / part.name, part.files)
 
 
 def open_index(folder: Path, part: Part) -> Index:
     check_part(folder, part)
     return Index.load(folder / PARTS / part.name)
+
+
+def open_shard(folder: Path, record: ShardRecord, columns: list[Columns] | None = None) -> Shard:
+    """`columns` are its segments, if they are open already."""
+    columns = columns or [open_segment(folder, part) for part in record.segments]
+    index = open_index(folder, record.index) if record.index else None
+    return Shard([as_segment(segment) for segment in columns], index)
 
 
 def with_current_parts(folder: Path, attempt: Callable[[], Result]) -> Result:
@@ -92,7 +106,7 @@ def with_current_parts(folder: Path, attempt: Callable[[], Result]) -> Result:
             pass
         try:
             return attempt()
-        except (DamageError, OSError, RuntimeError):  # Faiss raises the last for a missing file
+        except (DamageError, DamagedStoreError, OSError, RuntimeError):  # Faiss raises the last
             with reading(folder) as (_, after):
                 if after.parts == before.parts:
                     raise
@@ -104,7 +118,7 @@ def _load_terms(manifest: Manifest, columns: list[Columns], previous: Generation
     if previous and entry_type(previous.manifest) == dtype:
         found, searched = dict(previous.terms), set(map(id, previous.columns))
     missing = {each[:2]: each for each in manifest.emphasized if each not in found}
-    for own in columns:
+    for own in reversed(columns):  # corrections are recent
         if missing and "keys" in own and id(own) not in searched:
             for row in np.flatnonzero(np.isin(own["pairs"], [pair for pair, _ in missing])):
                 if each := missing.pop((own["pairs"][row], own["positions"][row]), None):
@@ -113,14 +127,19 @@ def _load_terms(manifest: Manifest, columns: list[Columns], previous: Generation
     return {each: found[each] for each in manifest.emphasized if each in found}
 
 
-def load_generation(folder: Path, previous: Generation | None = None) -> Generation:
-    """The latest state. Shards that `previous` already has are not loaded again."""
+def load_generation(
+    folder: Path, previous: Generation | None = None, holders: Holders | None = None
+) -> Generation:
+    """The latest state. Shards that `previous` already has are not loaded again.
+
+    Given `holders`, it is they who check, load and search the manifest's shards.
+    """
+    map_part = _map_unchecked if holders else open_segment
 
     def load_shard(record: ShardRecord, columns: list[Columns]) -> Shard:
         if previous and record in previous.manifest.shards:
             return previous.shards[previous.manifest.shards.index(record)]
-        index = open_index(folder, record.index) if record.index else None
-        return Shard([as_segment(segment) for segment in columns], index)
+        return open_shard(folder, record, columns)
 
     def attempt() -> Generation:
         with reading(folder) as (database, manifest):
@@ -132,10 +151,10 @@ def load_generation(folder: Path, previous: Generation | None = None) -> Generat
         if previous:
             names = (part.name for shard in previous.manifest.shards for part in shard.segments)
             mapped = dict(zip(names, previous.columns, strict=False))
-        shards, columns = [], []
+        shards, columns = holders.hold(manifest) if holders else [], []
         for record in manifest.shards:
-            own = [mapped.get(part.name) or open_segment(folder, part) for part in record.segments]
-            shards.append(load_shard(record, own))
+            own = [mapped.get(part.name) or map_part(folder, part) for part in record.segments]
+            shards += [] if holders else [load_shard(record, own)]
             columns += own
         tail = tail[~np.isin(tail["pairs"], removed)]
         for start in range(0, len(tail), FLAT_LIMIT):  # more than once only until upkeep is done

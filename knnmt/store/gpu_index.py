@@ -67,7 +67,8 @@ class _Placed:
         self.size, self.removed, self.copy = len(shard), removed, copy
         self.replaced_tokens, self.reach = shard.replaced_tokens, shard.reach if emphasis else 0
         self.index = copy and copy.handle(nprobe)
-        self.plain = Memory([Shard(shard.segments, shard.index)], Rule(1), removed)
+        plain = shard if shard.replaced_tokens is None else Shard(shard.segments, shard.index)
+        self.plain = Memory([plain], Rule(1), removed)
         self.host = None if copy else self.plain.native(nprobe)
 
 
@@ -86,6 +87,8 @@ def on_gpu(memory: Memory, nprobe: int | None, threads: int, emphasis: bool = Tr
 
 
 def _copy_of(shard: Shard) -> _Copy | None:
+    if not shard.segments:  # a cluster holds them
+        return None
     if shard not in _copies:
         try:
             _copies[shard] = _copy_indexed(shard, shard.index) if shard.index else _copy_flat(shard)

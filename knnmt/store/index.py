@@ -16,8 +16,9 @@ import numpy as np
 from knnmt import _core
 from knnmt.devices import count_threads
 from knnmt.errors import InputError, StoreError
-from knnmt.memory import Segment
+from knnmt.memory import LARGE_ENTRIES, Segment
 from knnmt.models.spec import Floats
+from knnmt.store.mapped_lists import copied, emptied, map_lists, write_lists
 
 # Up to this many entries, comparing a query with every key is as fast as an index, and exact.
 FLAT_LIMIT = 4096
@@ -71,7 +72,10 @@ class Index:
         """A copy with more entries, under the same training."""
         import faiss
 
-        copy = faiss.deserialize_index(faiss.serialize_index(self.faiss_index))
+        if self.projection is None:
+            copy = faiss.deserialize_index(faiss.serialize_index(self.faiss_index))
+        else:
+            copy = copied(self.faiss_index)
         index = replace(self, faiss_index=copy)
         with _faiss_threads(1):
             index._add(segments)
@@ -80,9 +84,13 @@ class Index:
     def save(self, folder: Path) -> None:
         import faiss
 
+        saved = self.faiss_index
+        if self.projection is not None and self.size >= LARGE_ENTRIES:
+            write_lists(saved, folder)
+            saved = emptied(saved)
         # Through Python's file, so that a full disk is an OSError.
         with (folder / "index.faiss").open("wb") as file:
-            faiss.write_index(self.faiss_index, faiss.PyCallbackIOWriter(file.write))
+            faiss.write_index(saved, faiss.PyCallbackIOWriter(file.write))
         if self.projection is not None:
             np.save(folder / "projection.npy", self.projection)
         facts = {"description": self.description, "trained_size": self.trained_size}
@@ -95,6 +103,7 @@ class Index:
         path = folder / "projection.npy"
         projection = np.load(path) if path.exists() else None
         faiss_index = faiss.read_index(str(folder / "index.faiss"))
+        map_lists(faiss_index, folder)
         facts = json.loads((folder / "index.json").read_text())
         return cls(faiss_index, facts["description"], facts["trained_size"], projection)
 
@@ -160,12 +169,16 @@ def checked_handle(index: Any, parameters: Any) -> Any:
     return native
 
 
+def count_lists(size: int) -> int:
+    return max(1, min(2 ** round(math.log2(2 * math.sqrt(size))), size // _SAMPLES_PER_LIST))
+
+
 def _train_own(segments: Sequence[Segment]) -> Index:
     """Inverted lists of 4-bit codes, over the keys' principal components."""
     import faiss
 
     size = sum(map(len, segments))
-    lists = max(1, min(2 ** round(math.log2(2 * math.sqrt(size))), size // _SAMPLES_PER_LIST))
+    lists = count_lists(size)
     projection = _principal_axes(np.concatenate(list(sample_keys(segments, _BLOCK))))
     dimensions = len(projection)
     factory = f"IVF{lists},PQ{dimensions // 2}x4fs"

@@ -32,8 +32,11 @@ class Provenance(NamedTuple):
     position: int  # of the entry's token in `pieces`
 
 
-def open_checked(folder: Path) -> Manifest:
-    """The manifest, once every file that changed since it was last checked has passed."""
+def open_checked(folder: Path, *, parts: bool = True) -> Manifest:
+    """The manifest, once every file that changed since it was last checked has passed.
+
+    Without `parts`, those are left to whoever searches them.
+    """
 
     def attempt() -> Manifest:
         with reading(folder) as (_, manifest):
@@ -41,7 +44,7 @@ def open_checked(folder: Path) -> Manifest:
         if not has_stamp(folder / DATABASE):
             with lock(folder):  # a writer may be between its commit and its stamp
                 vouch_for_database(folder)
-        for part in manifest.parts:
+        for part in manifest.parts if parts else ():
             check_part(folder, part)
         return manifest
 
@@ -91,7 +94,8 @@ def summarize(folder: Path) -> dict[str, Any]:
             "key": identity.key,
             "key_width": identity.key_width,
             "key_dtype": manifest.key_dtype,
-            "index": " + ".join(shard.description for shard in shards) or "flat",
+            "index": " + ".join(dict.fromkeys(shard.description for shard in shards)) or "flat",
+            "shards": len(shards),
             "rule": manifest.rule,
             "rule_state": manifest.rule_state,
             "synthetic_pairs": sum(synthetic for _, _, synthetic in groups),

@@ -42,10 +42,18 @@ class ShardRecord:
     entries: int
     trained_entries: int
     frozen: bool = False  # it has no keys, so no other index can be made for it
+    apart: bool = False  # one of several that a build made, and never merged with another
 
     @property
     def parts(self) -> list[Part]:
         return [*self.segments, self.index] if self.index else self.segments
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> ShardRecord:
+        segments = [Part(**part) for part in values["segments"]]
+        index = values["index"] and Part(**values["index"])
+        values = values | {"segments": segments, "index": index}
+        return cls(**values)
 
 
 class Emphasis(NamedTuple):
@@ -83,9 +91,6 @@ class Manifest:
     def from_json(cls, text: str) -> Manifest:
         values = json.loads(text)
         values["identity"] = Identity(**values["identity"])
-        for shard in values["shards"]:
-            shard["segments"] = [Part(**part) for part in shard["segments"]]
-            shard["index"] = shard["index"] and Part(**shard["index"])
-        values["shards"] = [ShardRecord(**shard) for shard in values["shards"]]
+        values["shards"] = list(map(ShardRecord.from_dict, values["shards"]))
         values["emphasized"] = [Emphasis(*each) for each in values.get("emphasized", ())]
         return cls(**values)

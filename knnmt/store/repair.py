@@ -15,7 +15,7 @@ from typing import Any
 from knnmt.engine import Engine
 from knnmt.errors import StoreError
 from knnmt.rule import Rule
-from knnmt.store.build import Build, Progress, building_site, new_manifest
+from knnmt.store.build import Builder, Progress, building_site, new_manifest
 from knnmt.store.database import (
     DamageError,
     connect,
@@ -105,12 +105,12 @@ def _start(
     return engine_for(changes.model or was.model, *languages, revision, key=was.key, **settings)
 
 
-def rebuild(folder: Path, changes: Changes, settings: dict[str, Any], progress: Progress) -> None:
+def rebuild(folder: Path, changes: Changes, builder: Builder, progress: Progress) -> None:
     _surviving_manifest(folder)  # a newer format is refused before anything is touched
     make_folder(folder / PARTS)
     with lock(folder / PARTS), building_site(folder, replacing=True) as site:
         old = _surviving_manifest(folder)
-        with _start(folder, changes, old, settings) as engine:
+        with _start(folder, changes, old, builder.settings) as engine:
             new = new_manifest(
                 engine.model,
                 engine.key,
@@ -128,12 +128,12 @@ def rebuild(folder: Path, changes: Changes, settings: dict[str, Any], progress: 
                     rule = Rule.from_json(old.rule)
                 if old.identity == new.identity:  # positions and tokens mean what they did
                     new.emphasized = old.emphasized
-            build = Build(site, new, engine, progress)
+            build = builder.start(site, new, engine, progress)
             digest = build.store_rows(_surviving_rows(folder, old))
             if old is None or new.pair_rows < old.pair_rows:
                 _keep_remains(folder, new.pair_rows, old)
             counts: Counter[str] = Counter()
-            build.finish(build.encode(digest, counts), rule=rule)
+            build.run(digest, counts, rule)
     warn_of_skipped(counts)
 
 

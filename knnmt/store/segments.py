@@ -27,6 +27,7 @@ Entries = NDArray[Any]
 Columns = Mapping[str, NDArray[Any]]
 
 NO_PAIR = -1
+KEYLESS = np.dtype([("values", "<i4"), ("pairs", "<i4"), ("positions", "<i4")])
 _BLOCK_ENTRIES = 8192
 _RESIDENT_BYTES = 1 << 29
 _RELEASE_SECONDS = 0.02
@@ -37,7 +38,7 @@ def entry_type(manifest: Manifest) -> np.dtype[Any]:
     keys: list[Any] = [("keys", "i1", width), ("scales", "<f4")]
     if manifest.key_dtype == "float32":
         keys = [("keys", "<f4", width)]
-    return np.dtype([*keys, ("values", "<i4"), ("pairs", "<i4"), ("positions", "<i4")])
+    return np.dtype([*keys, *KEYLESS.descr])
 
 
 def make_entries(dtype: np.dtype[Any], keys: NDArray[np.float32], values: Any) -> Entries:
@@ -110,21 +111,21 @@ def map_segment(folder: Path, files: Iterable[str] | None = None) -> Columns:
 
 
 @contextmanager
-def unresident(columns: Columns) -> Iterator[None]:
+def unresident(*segments: Columns) -> Iterator[None]:
     """Keeps large mapped keys from piling up in the process while they are read all over.
 
     The pages stay in the system's cache, so touching one again is cheap.
     """
-    keys = columns.get("keys")
-    if keys is None or keys.nbytes < _RESIDENT_BYTES:
+    keys: list[Any] = [columns["keys"] for columns in segments if "keys" in columns]
+    if sum(each.nbytes for each in keys) < _RESIDENT_BYTES:
         yield
         return
-    mapping: Any = keys.base
     finished = threading.Event()
 
     def release() -> None:
         while not finished.wait(_RELEASE_SECONDS):
-            mapping.madvise(mmap.MADV_DONTNEED)
+            for each in keys:
+                each.base.madvise(mmap.MADV_DONTNEED)
 
     threading.Thread(target=release, name="knnmt-release", daemon=True).start()
     try:

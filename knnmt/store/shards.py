@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from knnmt.errors import InputError
@@ -58,6 +59,17 @@ def seal_shard(
         return [indexed_shard([seal(segment)], index, make("index"))]
     size = len(map_segment(segment)["values"])
     return [ShardRecord([seal(segment)], None, "flat", size, size)] if size else []
+
+
+def built_shard(
+    segment: Path, index: Index | None, key_dtype: str, make: Callable[[str], Path]
+) -> list[ShardRecord]:
+    """Like `seal_shard`, but first drops the keys that a store of short codes does without."""
+    if index and key_dtype == "none":
+        for name in ("keys.npy", "scales.npy"):
+            (segment / name).unlink(missing_ok=True)
+    frozen = not (segment / "keys.npy").exists()
+    return [replace(shard, frozen=frozen) for shard in seal_shard(segment, index, make)]
 
 
 def write_shard(

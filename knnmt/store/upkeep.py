@@ -11,9 +11,10 @@ import sqlite3
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,6 +30,7 @@ from knnmt.store.integrity import check_part
 from knnmt.store.manifest import Identity, Manifest, Part, ShardRecord
 from knnmt.store.rows import select
 from knnmt.store.segments import (
+    KEYLESS,
     Entries,
     append_to_tail,
     as_segment,
@@ -36,12 +38,14 @@ from knnmt.store.segments import (
     read_blocks,
     read_tail,
     split_columns,
+    unresident,
     write_segment,
 )
 from knnmt.store.shards import indexed_shard, write_shard
 
 RETRAIN_GROWTH = 1.5  # times the entries that the index was trained for
 RETRAIN_DEAD_SHARE = 0.1  # of the pairs
+KEYED_SHARE = 0.04  # of a store of short codes may be additions that still have their keys
 _MERGE_RATIO = 2  # a segment is merged with those after it until it is this many times their size
 
 # Given a block of entries, a mask of those to keep.
@@ -52,8 +56,19 @@ _REVIVED = "SELECT pair FROM unencoded WHERE pair NOT IN masked"
 
 def _rewritable(manifest: Manifest) -> list[ShardRecord]:
     """Largest first: the others are folded into that one."""
-    shards = (shard for shard in manifest.shards if not shard.frozen)
+    shards = (shard for shard in manifest.shards if not shard.frozen and not shard.apart)
     return sorted(shards, key=lambda shard: -shard.entries)
+
+
+def _keyed_apart(manifest: Manifest) -> list[ShardRecord]:
+    return [shard for shard in manifest.shards if shard.apart and not shard.frozen]
+
+
+def _has_too_many_keys(manifest: Manifest) -> bool:
+    if manifest.key_dtype != "none" or manifest.imported:  # an import could not get them back
+        return False
+    keyed = sum(shard.entries for shard in _rewritable(manifest) if shard.index)
+    return keyed > KEYED_SHARE * sum(shard.entries for shard in manifest.shards)
 
 
 def _has_pair(database: sqlite3.Connection, pair: int) -> bool:
@@ -73,16 +88,18 @@ class Upkeep:
             masked = scalar(database, "SELECT count(*) FROM masked")
             if scalar(database, f"SELECT EXISTS ({_REVIVED})"):
                 return self.encode_revived
-        shards = _rewritable(manifest)
+        shards, apart = _rewritable(manifest), _keyed_apart(manifest)
         dead = masked - manifest.masked_when_indexed
-        is_indexed = any(shard.index for shard in shards)
+        is_indexed = any(shard.index for shard in shards + apart)
         if is_indexed and dead > RETRAIN_DEAD_SHARE * manifest.pair_rows:
             return self.retrain
         if tail > FLAT_LIMIT or len(shards) > 1:
             total = tail + sum(shard.entries for shard in shards)
             if shards and shards[0].index and total < RETRAIN_GROWTH * shards[0].trained_entries:
                 return self.extend
-            return self.retrain
+            return self.retrain_additions if apart else self.retrain
+        if _has_too_many_keys(manifest):
+            return self.shed_keys
         return self.recalibrate if manifest.rule_state == "stale" else None
 
     def run(self, *, wait: bool) -> None:
@@ -95,10 +112,10 @@ class Upkeep:
                 while step := self.next_step():
                     step()
 
-    def _entries(self, manifest: Manifest, segments: Iterable[Part]) -> Iterator[Entries]:
+    def _entries(self, dtype: np.dtype[Any], segments: Iterable[Part]) -> Iterator[Entries]:
         for part in segments:
             check_part(self.folder, part)  # or damage would get a fresh checksum
-            yield from read_blocks(self.folder / PARTS / part.name, entry_type(manifest))
+            yield from read_blocks(self.folder / PARTS / part.name, dtype)
 
     @contextmanager
     def _replacing(
@@ -133,34 +150,76 @@ class Upkeep:
             size += last
         with new_parts(self.folder) as parts:
             segment = parts.make("segment")
-            blocks = chain(self._entries(manifest, added), [tail])
+            blocks = chain(self._entries(entry_type(manifest), added), [tail])
             write_segment(segment, entry_type(manifest), blocks)
             shard = indexed_shard([*kept, seal(segment)], index, parts.make("index"))
             with self._replacing([main, *others], tail, [shard]):
                 pass
 
-    def retrain(self, *, recalibrate: bool = True, keep: Selection | None = None) -> None:
-        """Rewrites the live entries (those that `keep` marks) as one segment under a new index."""
+    def shed_keys(self) -> None:
+        """Leaves additions only their codes: in the main index, unless they have outgrown it."""
+        with reading(self.folder) as (_, manifest):
+            added = _rewritable(manifest)[0]
+        assert added.index
+        frozen = (shard for shard in manifest.shards if shard.frozen and not shard.apart)
+        main = max([added, *frozen], key=lambda shard: shard.entries)
+        assert main.index
+        old, index = [main], open_index(self.folder, main.index)
+        if main is not added:
+            columns = [open_segment(self.folder, part) for part in added.segments]
+            with unresident(*columns):
+                old, index = [main, added], index.extended(list(map(as_segment, columns)))
+        with new_parts(self.folder) as parts:
+            segment = parts.make("segment")
+            segments = [part for shard in old for part in shard.segments]
+            write_segment(segment, KEYLESS, self._entries(KEYLESS, segments))
+            shard = replace(indexed_shard([seal(segment)], index, parts.make("index")), frozen=True)
+            with self._replacing(old, np.empty(0, KEYLESS), [shard]) as (_, manifest):
+                if main is added and manifest.rule_state != "saved":  # codes give other distances
+                    manifest.rule_state = "stale"
+
+    def retrain_additions(self) -> None:
+        self.retrain(only_additions=True)
+
+    def retrain(
+        self,
+        *,
+        recalibrate: bool = True,
+        keep: Selection | None = None,
+        only_additions: bool = False,
+    ) -> None:
+        """Rewrites the live entries (those that `keep` marks) as one segment under a new index.
+
+        A shard that is kept apart is rewritten on its own, and only if it may lose entries.
+        """
         with reading(self.folder) as (database, manifest):
             tail = read_tail(database, manifest)
             masked = read_ids(database, "SELECT pair FROM masked")
-        old = _rewritable(manifest)
-        dropped = masked
-        for shard in manifest.shards:
-            for part in shard.segments if shard.frozen else ():
-                dropped = dropped[~np.isin(dropped, open_segment(self.folder, part)["pairs"])]
         is_masked = np.zeros(manifest.next_pair + 1, bool)  # the last is for entries with no pair
         is_masked[masked] = True
+        merged, apart, dropped = _rewritable(manifest), [], masked
+        for shard in (shard for shard in manifest.shards if shard not in merged):
+            columns = [open_segment(self.folder, part)["pairs"] for part in shard.segments]
+            dead = np.concatenate([pairs[is_masked[pairs]] for pairs in columns])
+            if shard.frozen or only_additions:
+                dropped = dropped[~np.isin(dropped, dead)]
+            elif keep or len(dead):
+                apart.append(shard)
 
-        def live() -> Iterator[Entries]:
-            segments = [part for shard in old for part in shard.segments]
-            for entries in chain(self._entries(manifest, segments), [tail]):
+        def live(shards: list[ShardRecord], *more: Entries) -> Iterator[Entries]:
+            segments = [part for shard in shards for part in shard.segments]
+            for entries in chain(self._entries(entry_type(manifest), segments), more):
                 entries = entries[~is_masked[entries["pairs"]]]
                 yield entries[keep(entries)] if keep and len(entries) else entries
 
         with new_parts(self.folder) as parts:
-            new = write_shard(parts, manifest, live(), self.threads)
-            with self._replacing(old, tail, new) as (database, manifest):
+            new = [
+                replace(rewritten, apart=True)
+                for shard in apart
+                for rewritten in write_shard(parts, manifest, live([shard]), self.threads)
+            ]
+            new += write_shard(parts, manifest, live(merged, tail), self.threads)
+            with self._replacing(apart + merged, tail, new) as (database, manifest):
                 cleared = 0
                 for pair in dropped.tolist():
                     if _has_pair(database, pair):  # replaced, and its correction may yet be removed
@@ -168,7 +227,8 @@ class Upkeep:
                     else:
                         database.execute("DELETE FROM masked WHERE pair = ?", (pair,))
                         cleared += 1
-                manifest.masked_when_indexed = len(masked) - cleared
+                if not only_additions:  # or the other shards' dead would never add up
+                    manifest.masked_when_indexed = len(masked) - cleared
                 if recalibrate and manifest.rule_state != "saved":
                     manifest.rule_state = "stale"
 
