@@ -130,7 +130,7 @@ def test_shards_stay_apart_through_edits_and_compaction(copy, engine):
 
 
 def test_actors_find_what_the_whole_does_through_edits_and_losses(
-    copy, cluster, engine, monkeypatch
+    copy, cluster, engine, monkeypatch, capsys
 ):
     held = Datastore(copy.path, ray=cluster.address)
     assert_same_neighbors(held, copy)
@@ -161,6 +161,7 @@ def test_actors_find_what_the_whole_does_through_edits_and_losses(
             for _ in range(1000):  # the kill takes a moment
                 translator.translate(LINES[:1], max_length=2)
         assert translator.translate(LINES[:1], max_length=2, stores=[copy])
+    assert not capsys.readouterr().out  # where Ray would report the losses
 
 
 def test_a_damaged_shard_is_named(copy, cluster):
@@ -227,6 +228,7 @@ def test_what_cannot_run_is_refused(sharded, cluster, engine, tmp_path, monkeypa
 
 
 def test_the_cluster_keeps_to_loopback(sharded, cluster):
+    assert not ray._private.auto_init_hook.enable_auto_connect
     ends = []
     for process in cluster.running(""):
         try:

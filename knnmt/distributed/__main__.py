@@ -19,7 +19,7 @@ from ray._private.authentication.authentication_token_setup import ensure_token_
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 
-from knnmt.distributed.cluster import ray
+from knnmt.distributed.cluster import ray, restrain_ray
 
 _LOOPBACK = "127.0.0.1"
 _OBJECT_STORE_BYTES = 256 << 20  # it carries only text and queries
@@ -64,7 +64,7 @@ def main() -> None:
     if "start_api_server" not in Node.start_head_processes.__code__.co_names:
         sys.exit(f"Cannot start Ray {ray.__version__} without usage statistics. Install Ray 2.61.")
     os.environ.update(_ENVIRONMENT)
-    ray._private.ray_constants.ENABLE_RAY_CLUSTER = False  # this process has read it already
+    restrain_ray()
     ensure_token_if_auth_enabled()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: sys.exit())

@@ -31,16 +31,25 @@ def connect(address: str) -> None:
         return
     if address != "auto":
         _require_answer(address)
-    # Or Ray swaps a loopback address for the one from which it would reach a public DNS server.
-    ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
+    restrain_ray()
     try:
-        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+        ray.init(address, log_to_driver=False, logging_level=logging.CRITICAL)
     except (ConnectionError, RuntimeError) as error:
         raise KnnmtError(
             f"Cannot join the Ray cluster at {address} from here, which must be one of its nodes: "
             f"{_one_line(error)}"
         ) from error
     _given_addresses[ray.get_runtime_context().gcs_address] = address
+
+
+def restrain_ray() -> None:
+    """Turns off three defaults for which an imported Ray has no public setting."""
+    # It swaps a loopback address for the one from which it would reach a public DNS server.
+    ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
+    # A call that comes after its shutdown starts a whole new cluster.
+    ray._private.auto_init_hook.enable_auto_connect = False
+    # It reports lost workers on standard output, where the translations go.
+    ray._private.worker._worker_logs_enabled = False
 
 
 def _require_answer(address: str) -> None:

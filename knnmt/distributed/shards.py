@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from knnmt.distributed.cluster import RETRIES, connect, losing, ray, working_nodes
+from knnmt.distributed.cluster import connect, losing, ray, working_nodes
 from knnmt.errors import StoreError
 from knnmt.memory import Memory, Shard
 from knnmt.models.spec import Floats
@@ -29,6 +29,7 @@ Actors = dict[tuple[str, ...], Any]  # by the names of their shard's parts
 
 # Ray sends an argument of up to 100 KB with its call, and a larger one by a slower way.
 _INLINE_BYTES = 96_000
+_RETRIES = 20  # of a search. They take over a minute, by when Ray has noticed a lost node.
 
 
 def require_shared(folder: Path) -> None:
@@ -136,7 +137,7 @@ class Holders:
             memory=1 << 20,  # Ray places an actor that asks for nothing at random
             max_concurrency=max(int(node["Resources"].get("CPU", 0)), 1),
             max_restarts=-1,
-            max_task_retries=RETRIES,
+            max_task_retries=_RETRIES,
             scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=True),
         )(_Holder)
         return holder.remote(self._folder, record)

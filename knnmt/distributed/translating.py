@@ -132,8 +132,9 @@ class ClusterTranslator:
 
     def close(self) -> None:
         for store in self.stores:
-            for actor in store.holders.actors.values() if store.holders else ():
-                ray.kill(actor)  # an idle worker may still refer to it
+            if store.holders and ray.is_initialized():
+                for actor in store.holders.actors.values():
+                    ray.kill(actor)  # an idle worker may still refer to it
             store.close()
 
     def __enter__(self) -> ClusterTranslator:
@@ -174,7 +175,7 @@ class ClusterTranslator:
             while running:
                 yield from oldest()
         finally:
-            for task in running:
+            for task in running if ray.is_initialized() else ():
                 ray.cancel(task)
 
     def _actors(self) -> list[Actors]:

@@ -198,7 +198,9 @@ class Upkeep:
         is_masked = np.zeros(manifest.next_pair + 1, bool)  # the last is for entries with no pair
         is_masked[masked] = True
         merged, apart, dropped = _rewritable(manifest), [], masked
-        for shard in (shard for shard in manifest.shards if shard not in merged):
+        for shard in manifest.shards:
+            if shard in merged or not (keep or len(masked)):
+                continue
             columns = [open_segment(self.folder, part)["pairs"] for part in shard.segments]
             dead = np.concatenate([pairs[is_masked[pairs]] for pairs in columns])
             if shard.frozen or only_additions:
