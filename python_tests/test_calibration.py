@@ -3,6 +3,7 @@ import torch
 
 from knnmt import _core
 from knnmt.rule import Rule
+from knnmt.store.calibration import cautious_rule
 from knnmt.store.fitting import Examples, fit, loss_gradients
 
 
@@ -45,3 +46,16 @@ def test_fit_trusts_close_neighbors_only_and_survives_saving():
     assert outputs(*network, examples(random, 100, -1).features)[0].min() > 0.9
     assert outputs(*network, examples(random, 100, 1).features)[0].max() < 0.05
     assert outputs(*network, far.features)[0].max() < 0.01
+
+
+def test_the_cautious_rule_follows_its_doubts_over_the_features_whole_range():
+    rule = cautious_rule(1.0)
+    features = np.zeros((3, _core.FEATURES + 1))
+    features[:, -1] = 1
+    features[0, [0, 1, 11]] = np.log(0.05)  # every distance is zero
+    features[1, [0, 1, 9, 11, 13]] = -1.2, 1.9, 0.98, -1.2, 0.7  # a lone pair's first word
+    features[2, [0, 1, 11]] = 2
+    assert (features @ rule.hidden[0] > 0).all()
+    network = [torch.tensor(each).double() for each in (rule.hidden, rule.output)]
+    same, lone, remote = outputs(*network, features)[0]
+    assert same > 0.999 and lone < 0.4 and remote < 0.05

@@ -26,11 +26,15 @@ _HELD_OUT_PER_EXACT_MATCH = 25
 # A close neighbour's distance, as a share of the keys' variance.
 _SCALE_SHARE = 0.125
 _SCALE_SENTENCES = 12
-# With fewer entries, a neighbour wins for want of rivals, so its closeness proves less.
-_ENOUGH_RIVALS = 400
-# Places in the rule's features: how remote the nearest key is now and on average so far, and the
-# probability of the model's best token.
-_REMOTENESS, _MEAN_REMOTENESS, _CONFIDENCE = 0, 11, 9
+# How much each feature, by its place in csrc/retrieval/mixing.h, counts against the neighbours.
+_DOUBTS = {
+    0: 1.9,  # the nearest key is remote
+    1: 0.7,  # so is the second: a neighbour that has no support may win for want of rivals
+    9: 2.3,  # the model is confident
+    11: 0.3,  # the sentence has been remote so far
+    13: 3.0,  # it has only begun, and keys are close there whatever the source goes on to say
+}
+_TRUST, _SHARPNESS = 2.4, -3.0  # before their sigmoids
 
 
 class HeldOut(NamedTuple):
@@ -44,7 +48,7 @@ def calibrate(
 ) -> Rule:
     # From the model alone, so that a store of any size, even of none, gets the same.
     variance = float(probe_keys(engine, _SCALE_SENTENCES).var(axis=0).sum())
-    rule = cautious_rule(max(variance * _SCALE_SHARE, 1e-12), sum(map(len, shards)))
+    rule = cautious_rule(max(variance * _SCALE_SHARE, 1e-12))
     if sum(len(each.target) for each in held_out) < _FEWEST_TOKENS:
         return rule
     memory = Memory(shards, rule, removed)
@@ -60,11 +64,11 @@ def calibrate(
     return fit(rule, near, far) if enough else rule
 
 
-def cautious_rule(scale: float, entries: int = _ENOUGH_RIVALS) -> Rule:
+def cautious_rule(scale: float) -> Rule:
     """Trusts the neighbours as far as they are close and the model is unsure."""
     rule = Rule(_NEIGHBORS, scale)
-    # One hidden unit sums the doubts, with a bias of 8 that keeps it above zero.
-    rule.hidden[0, [_REMOTENESS, _MEAN_REMOTENESS, _CONFIDENCE, -1]] = 2, 0.5, 1.5, 8
-    rule.output[0, [0, -1]] = -1, 8 + 0.9 - 2 * max(0, 1 - entries / _ENOUGH_RIVALS)
-    rule.output[1, -1] = -2
+    # One hidden unit sums the doubts, with a bias of 10 that keeps it above zero.
+    rule.hidden[0, [*_DOUBTS, -1]] = *_DOUBTS.values(), 10
+    rule.output[0, [0, -1]] = -1, 10 + _TRUST
+    rule.output[1, -1] = _SHARPNESS
     return rule
