@@ -18,7 +18,7 @@ from typing import Any
 
 from sacrebleu import BLEU
 
-from bench.workspace import ROOT, cores, log
+from bench.workspace import ROOT, cores, log, publishing
 from knnmt import Translator
 from knnmt.corpus import read_lines
 from knnmt.models.repository import open_repository
@@ -42,6 +42,7 @@ class Experiment:
     language: str  # besides English
     split: int
     minutes: float
+    iterations: int | None = None  # in place of the minutes
 
     def lines(self, part: str, language: str) -> list[str]:
         return list(read_lines(self.data / f"multi30k/{part}.{language}.xz"))
@@ -51,14 +52,21 @@ class Experiment:
         lines = self.lines("train", language)
         order = random.Random(self.split).sample(range(len(lines)), len(lines))
         path = self.cache / f"split{self.split}-half{which}-{count or 'all'}.{language}"
-        path.write_text("".join(f"{lines[i]}\n" for i in order[which::2][:count]), "utf-8")
+        with publishing(path) as draft:
+            draft.write_text("".join(f"{lines[i]}\n" for i in order[which::2][:count]), "utf-8")
         return path
 
     def model(self, name: str, *command: Any) -> Path:
-        path = self.cache / f"{name}-split{self.split}-{self.minutes:g}min-{cores()}cores"
+        length = self.iterations or f"{self.minutes:g}min-{cores()}cores"
+        path = self.cache / f"{name}-split{self.split}-{length}"
         if not (path / folder.REPORT).exists():
             log(f"training {path.name}")
-            command += "--output", path, "--minutes", self.minutes
+            limit = (
+                ("--iterations", self.iterations)
+                if self.iterations
+                else ("--minutes", self.minutes)
+            )
+            command += "--output", path, *limit
             started = time.monotonic()
             subprocess.run(
                 [sys.executable, "-m", "knnmt", "unsupervised", *map(str, command)], check=True
@@ -106,7 +114,9 @@ class Experiment:
 
     def bridge(self, system: str, french_minutes: float) -> None:
         """Both end in the unsupervised English to French model."""
-        french = replace(self, language="fr", minutes=french_minutes).trained("unsupervised")
+        french = replace(self, language="fr", minutes=french_minutes, iterations=None).trained(
+            "unsupervised"
+        )
         translator: Pivot | Translator
         if system == "pivot":
             german = replace(self, language="de").trained("unsupervised")
@@ -130,12 +140,15 @@ def main(argv: list[str] | None = None) -> None:
     add("--language", default="fr", choices=["fr", "de"], help="the one besides English")
     add("--split", type=int, default=1, help="seeds the shuffle")
     add("--minutes", type=float, default=20)
+    add("--iterations", type=int, help="in place of the minutes")
     add("--french-minutes", type=float, default=20, help="of the model that a bridge ends in")
     add("--data", type=Path, default=ROOT.parent / "shared/data", help="holds multi30k and muse")
     add("--cache", type=Path, default=ROOT / "build/bench/unsupervised")
     args = parser.parse_args(argv)
     args.cache.mkdir(parents=True, exist_ok=True)
-    experiment = Experiment(args.data, args.cache, args.language, args.split, args.minutes)
+    experiment = Experiment(
+        args.data, args.cache, args.language, args.split, args.minutes, args.iterations
+    )
     for system in args.systems:
         if system in BRIDGES:
             experiment.bridge(system, args.french_minutes)

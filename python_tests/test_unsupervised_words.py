@@ -164,7 +164,16 @@ def test_a_word_without_a_vector_takes_its_neighbours(tmp_path):
         vectors_for(*encoded(["x y z"] * 2), tmp_path / "a.vec")
 
 
-@pytest.mark.parametrize("text", ["a b\nc d\n", "a\tb\r\n\r\nc\td", "a;b\n;\nc;d\n", "a, b\nc,d\n"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a b\nc d\n",
+        "a\tb\r\n\r\nc\td",
+        "a;b\n;\nc;d\n",
+        "a, b\nc,d\n",
+        'Words\n"a"\t"b"\t0.9\nc\td\t1',
+    ],
+)
 def test_dictionaries_as_users_save_them(tmp_path, text):
     (tmp_path / "words").write_bytes(text.encode())
     assert stages.read_dictionary(tmp_path / "words") == [("a", "b"), ("c", "d")]

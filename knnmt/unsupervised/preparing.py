@@ -22,7 +22,7 @@ from knnmt.unsupervised.vocabulary import Vocabulary
 FEWEST_SENTENCES, FEWEST_WORDS = 100, 20
 _HELD_OUT = 200  # sentences of each language, or a twentieth
 _SMALL = 100_000  # tokens
-_UNLIKE = 0.3  # see `likeness`
+_UNLIKE = 0.3  # `likeness` is about 0.5 for halves of one corpus, and 0.2 for unrelated ones
 
 
 @dataclass(frozen=True)
@@ -100,8 +100,8 @@ def doubts(encoded: Sequence[tuple[Vocabulary, Corpus]], matched: Matched) -> li
     ]
     if matched.likeness < _UNLIKE:
         found.append(
-            f"The two texts are too unlike each other for their words to be matched well (likeness "
-            f"{matched.likeness:.2f}; {_UNLIKE} is the least that has worked). Give texts on the "
-            "same subjects, a dictionary, or some real pairs."
+            "The two texts are too small or too unlike each other for their words to be matched "
+            f"(likeness {matched.likeness:.2f}, under {_UNLIKE}). Give more text on the same "
+            "subjects, a dictionary, or some real pairs."
         )
     return found

@@ -68,16 +68,21 @@ def precision(
 
 
 def read_dictionary(path: FilePath) -> list[tuple[str, str]]:
-    """A word and its translation on each line, apart by a tab, a space, a comma or a semicolon."""
-    pairs = []
+    """A word and its translation on each line, apart by a tab, a semicolon, a comma or a space.
+
+    Further columns, such as a score, and a title above the pairs are passed over.
+    """
+    pairs: list[tuple[str, str]] = []
     for number, line in enumerate(read_lines(path), 1):
-        for separator in ("\t", ";", ",", None):
-            if len(words := [each.strip() for each in line.split(separator) if each.strip()]) == 2:
-                pairs.append((words[0], words[1]))
-                break
-        else:
-            if line.strip(" \t;,"):
-                raise malformed(path, number, "expected a word and its translation.")
+        splits = ([_bare(each) for each in line.split(mark)] for mark in ("\t", ";", ",", None))
+        if words := next((each for each in splits if len(each) > 1 and all(each[:2])), None):
+            pairs.append((words[0], words[1]))
+        elif pairs and line.strip(' \t;,"'):
+            raise malformed(path, number, "expected a word and its translation.")
     if not pairs:
-        raise malformed(path, None, "holds no words.")
+        raise malformed(path, None, "holds no words with their translations.")
     return pairs
+
+
+def _bare(cell: str) -> str:
+    return cell.strip().strip('"')

@@ -55,7 +55,7 @@ def spaced(tokens: Iterable[str]) -> Iterator[str]:
 
 
 def fold(token: str) -> str:
-    return token.lower().replace("’", "'")
+    return unicodedata.normalize("NFC", token).lower().replace("’", "'")
 
 
 @dataclass(frozen=True)
