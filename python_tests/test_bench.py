@@ -9,9 +9,9 @@ import sys
 from dataclasses import replace
 
 import pytest
-from tiny_models import SENTENCES
+from tiny_models import SENTENCES, make_t5
 
-from bench import processes, quality, serving, settings, speed, vanilla
+from bench import monolingual, processes, quality, serving, settings, speed, vanilla
 from bench.report import Report
 from bench.systems import Setting, System, isolated, measure, prepare
 from bench.timing import Timer
@@ -158,6 +158,26 @@ def test_quality_finds_parity_with_transformers(workspace, tmp_path):
 
     (check,) = json.loads((tmp_path / "q.json").read_text())["checks"]
     assert check["value"] == 100
+
+
+def test_a_larger_sample_of_lines_holds_the_smaller():
+    small, large = (monolingual.nested_spread(1000, count) for count in (100, 300))
+    assert set(small) < set(large)
+    assert {number // 20 for number in small} == set(range(50))
+
+
+def test_the_monolingual_benchmark_reads_no_source_side(workspace, tmp_path):
+    config = make_t5(tmp_path / "reverse") / "config.json"
+    config.write_text(config.read_text().replace("en_to_de", "de_to_en"))
+    alone = replace(workspace, data=shutil.copytree(workspace.data, tmp_path / "data"))
+    alone.files("train")[0].unlink()
+    sizes = ["--train-lines=4", "--lines=2", f"--reverse-model={config.parent}"]
+
+    monolingual.main([*sizes, *arguments(alone, tmp_path / "m.json")])
+
+    results = json.loads((tmp_path / "m.json").read_text())
+    without, with_store = results["rows"]
+    assert results["checks"][0]["value"] == with_store["bleu"] - without["bleu"]
 
 
 def test_the_serving_benchmark_finds_no_error_or_lost_write(workspace, tmp_path, monkeypatch):
