@@ -199,7 +199,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("cases", nargs="*", help=f"any of: {', '.join(CASES)} (default: all)")
     parser.add_argument("--pairs", type=int, default=2000, help="of the training split")
     parser.add_argument("--lines", type=int, default=300, help="of the test split, for BLEU")
-    parser.add_argument("--timed-lines", type=int, default=768, help="likewise, for speed")
+    parser.add_argument("--timed-lines", type=int, default=512, help="likewise, for speed")
     Workspace.add_arguments(parser)
     Report.add_arguments(parser)
     args = parser.parse_args(argv)

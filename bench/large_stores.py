@@ -184,7 +184,7 @@ def main(argv: list[str] | None = None) -> None:
         alone = {"OMP_NUM_THREADS": "1"}
         figures, peak = isolated(f"bench.large_stores:{function}", *given, env=alone)
         for figure, value in figures.items():
-            report.check(f"{name}: {figure}", value)
+            report.check(f"{name}: {figure}", float(value))
         return peak
 
     if "sizes" in cases:

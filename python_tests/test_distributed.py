@@ -84,7 +84,7 @@ def column(store, name):
 
 
 def assert_same_neighbors(held, whole):
-    keys = column(whole, "keys")[::9] * column(whole, "scales")[::9, None]  # two calls' worth
+    keys = column(whole, "keys")[::99] * column(whole, "scales")[::99, None]
     for k, nprobe in (16, None), (700, 1):  # the second finds too few
         found, expected = (each.memory().search(keys, k, nprobe) for each in (held, whole))
         for ours, theirs in zip(found, expected, strict=True):
@@ -136,7 +136,7 @@ def test_actors_find_what_the_whole_does_through_edits_and_losses(
     assert_same_neighbors(held, copy)
     copy.remove([*PAIRS[:10], *PAIRS[-10:]])
     copy.add(make_pairs(5, seed=2))
-    monkeypatch.setattr("knnmt.distributed.shards._INLINE_BYTES", 60_000)
+    monkeypatch.setattr("knnmt.distributed.shards._INLINE_BYTES", 70)  # as if all were large
     assert_same_neighbors(held, copy)
 
     source, target = [5, 6, 1], [7, 8, 9, 1]

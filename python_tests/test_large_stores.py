@@ -104,7 +104,7 @@ def test_a_step_makes_one_call_to_held_shards(tiny_model, device, monkeypatch):
 
     def search(self, nprobe, removed, keys, k, excluded):
         calls.append(len(keys))
-        return Memory([second], rule, removed).search(keys, k)
+        return Memory([second], rule, np.frombuffer(removed, np.int32)).search(keys, k)
 
     monkeypatch.setattr(HeldShards, "_search", search)
     held = HeldShards((), sizes=[len(second)], key_width=32)

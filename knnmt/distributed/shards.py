@@ -30,6 +30,8 @@ Actors = dict[tuple[str, ...], Any]  # by the names of their shard's parts
 # Ray sends an argument of up to 100 KB with its call, and a larger one by a slower way.
 _INLINE_BYTES = 96_000
 _RETRIES = 20  # of a search. They take over a minute, by when Ray has noticed a lost node.
+_NEIGHBOR = np.dtype([("distance", "<f4"), ("token", "<i4"), ("entry", "<i8")])
+_UNUSED_RULE = Rule(1)
 
 
 def require_shared(folder: Path) -> None:
@@ -55,13 +57,19 @@ class _Holder:
                 self._shard = open_shard(self._folder, self._record)
 
     def search(
-        self, k: int, nprobe: int | None, removed: Ids, excluded: Ids, *keys: Floats
-    ) -> Neighbors:
-        self.load()
+        self, k: int, nprobe: int | None, removed: bytes, excluded: bytes, *keys: bytes
+    ) -> bytes:
+        """Arrays travel as bytes, which Ray does not pickle."""
+        if self._shard is None:
+            self.load()
         assert self._shard
-        memory = Memory([], Rule(1))
-        memory.parts = [(self._shard, np.union1d(removed, excluded) if len(excluded) else removed)]
-        return memory.search(np.concatenate(keys), k, nprobe)
+        hidden = np.frombuffer(removed, np.int32)
+        if excluded:
+            hidden = np.union1d(hidden, np.frombuffer(excluded, np.int32))
+        memory = Memory([], _UNUSED_RULE)
+        memory.parts = [(self._shard, hidden)]
+        queries = np.frombuffer(b"".join(keys), np.float32).reshape(-1, self._shard.width)
+        return np.rec.fromarrays(list(memory.search(queries, k, nprobe)), _NEIGHBOR).tobytes()
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,22 +88,23 @@ class HeldShards(Shard):
         return self.key_width
 
     def native(self, removed: Ids, nprobe: int | None, emphasis: bool) -> tuple[Any, ...]:
-        sent = removed if removed.nbytes < _INLINE_BYTES else ray.put(removed)
+        sent = removed.tobytes() if removed.nbytes < _INLINE_BYTES else ray.put(removed.tobytes())
         return partial(self._search, nprobe, sent), len(self)
 
     def _search(
         self, nprobe: int | None, removed: Any, keys: Floats, k: int, excluded: Ids
     ) -> Neighbors:
-        pieces = np.array_split(keys, keys.nbytes // _INLINE_BYTES + 1)
+        data = keys.tobytes()
+        pieces = [data[at : at + _INLINE_BYTES] for at in range(0, len(data), _INLINE_BYTES)]
         with losing("a shard of the store", StoreError):
-            asked = k, nprobe, removed, excluded, *pieces
+            asked = k, nprobe, removed, excluded.tobytes(), *pieces
             answers = ray.get([actor.search.remote(*asked) for actor in self.actors])
-        distances, tokens, entries = (np.hstack(each) for each in zip(*answers, strict=True))
+        found = np.hstack([np.frombuffer(each, _NEIGHBOR).reshape(-1, k) for each in answers])
         starts = np.repeat(list(accumulate(self.sizes[:-1], initial=0)), k)
-        entries = np.where(entries < 0, -1, entries + starts)
+        found["entry"] += np.where(found["entry"] < 0, 0, starts)
         # Stable, so that ties go to the lower entry, as in a search of the whole.
-        nearest = np.arange(len(keys))[:, None], distances.argsort(axis=1, kind="stable")[:, :k]
-        return distances[nearest], tokens[nearest], entries[nearest]
+        nearest = np.arange(len(keys))[:, None], found["distance"].argsort(kind="stable")[:, :k]
+        return found["distance"][nearest], found["token"][nearest], found["entry"][nearest]
 
 
 class Holders:
@@ -136,6 +145,7 @@ class Holders:
             num_cpus=0,  # it works while the worker that asked waits
             memory=1 << 20,  # Ray places an actor that asks for nothing at random
             max_concurrency=max(int(node["Resources"].get("CPU", 0)), 1),
+            enable_task_events=False,  # a record of every step's call would only slow it
             max_restarts=-1,
             max_task_retries=_RETRIES,
             scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=True),
