@@ -51,6 +51,12 @@ def test_case_comes_back(merges):
         assert tokenizer.translating(line).decode(ids) == line
 
 
+def test_the_next_word_decides_between_two_cases():
+    lines = ["Ein Junge rennt.", "Ein Junge sitzt.", "Zwei junge Männer."] * 2
+    tokenizer = WordTokenizer(*[encoded(lines)[0]] * 2)
+    assert list(map(tokenizer.decode, tokenizer.encode_targets(lines))) == lines
+
+
 def test_unknown_words_and_numbers_are_copied_and_never_lost():
     words, _ = encoded([*TEXT, "12 12 12"])
     sees, dog, stop = words.encode("sees dog.")

@@ -5,14 +5,14 @@ from __future__ import annotations
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 
 import numpy as np
 from numpy.typing import NDArray
 
 from knnmt.text.tokenizers.subwords import require_characters
-from knnmt.unsupervised.vocabulary import EOS, PAD, Vocabulary, learn_vocabulary, split
+from knnmt.unsupervised.vocabulary import EOS, PAD, RARE, Vocabulary, fold, learn_vocabulary, split
 
 Ints = NDArray[np.int64]
 
@@ -92,6 +92,23 @@ class WrittenText:
             [words.id(piece) for piece in words.pieces(each)] for each in self.tokens
         )
         if not words.merges:
-            return words, Corpus(spellings.ids[written.ids], written.starts)
+            ids = spellings.ids[written.ids]
+            words = replace(words, exceptions=self._exceptions(words, ids))
+            return words, Corpus(ids, written.starts)
         pieces = spellings.take(written.ids.astype(np.int64))
         return words, Corpus(pieces.ids, pieces.starts[written.starts])
+
+    def _exceptions(self, words: Vocabulary, ids: NDArray[np.int32]) -> dict[str, str]:
+        """Where the next word shows that a word is written otherwise: Junge, but junge Männer."""
+        written, starts = self.corpus.ids, self.corpus.starts
+        inner = np.append((ids[:-1] != RARE) & (ids[1:] != RARE), False)[: len(ids)]
+        inner[starts[:-1]] = inner[starts[1:] - 1] = False
+        forms = Counter(words.id(self.tokens[each]) for each in np.unique(written[inner]))
+        places = np.flatnonzero(inner & np.isin(ids, [id for id in forms if forms[id] > 1]))
+        pairs = written[places].astype(np.int64) * len(words) + ids[places + 1]
+        seen, counts = np.unique(pairs, return_counts=True)
+        likeliest = {}
+        for pair in seen[counts > 1][counts[counts > 1].argsort(kind="stable")].tolist():
+            token, following = self.tokens[pair // len(words)], words.form(pair % len(words))
+            likeliest[f"{fold(token)} {fold(following)}"] = token
+        return {key: each for key, each in likeliest.items() if each != words.form(words.id(each))}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from knnmt.text.tokenizers.subwords import require_characters
 from knnmt.unsupervised.vocabulary import EOS, GLUE, RARE, Vocabulary, spaced
@@ -36,8 +37,8 @@ class WordTokenizer:
     def pieces(self, ids: Sequence[int]) -> list[str]:
         size = len(self.target)
         groups = [
-            [self.target.form(each) if each < size else _spelled(ids, place, size)]
-            for place, each in enumerate(ids)
+            [self.target.form(each, after) if each < size else _spelled(ids, place, size)]
+            for place, (each, after) in enumerate(pairwise([*ids, EOS]))
         ]
         if self.sentence is None:
             groups = [["…"] if id == RARE else each for id, each in zip(ids, groups, strict=True)]

@@ -6,7 +6,7 @@ import json
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import regex
@@ -66,6 +66,8 @@ class Vocabulary:
     forms: Sequence[str]  # as each is most often written within a sentence
     counts: Sequence[int]
     merges: Sequence[Sequence[str]] = ()  # of byte-pair encoding; none for whole words
+    # By two words with a space between: how the first is written there, if not as usual.
+    exceptions: Mapping[str, str] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return SPECIALS + len(self.forms)
@@ -104,8 +106,11 @@ class Vocabulary:
     def encode(self, text: str) -> list[int]:
         return [self.id(token) for token in self.tokens(text)]
 
-    def form(self, token: int) -> str:
-        return self.forms[token - SPECIALS] if token >= SPECIALS else ""
+    def form(self, token: int, following: int = EOS) -> str:
+        usual = self.forms[token - SPECIALS] if token >= SPECIALS else ""
+        if not SPECIALS <= following < len(self):
+            return usual
+        return self.exceptions.get(f"{fold(usual)} {self.words[following - SPECIALS]}", usual)
 
 
 def learn_vocabulary(
