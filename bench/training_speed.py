@@ -72,7 +72,9 @@ def main(argv: list[str] | None = None) -> None:
     repository = open_repository(str(args.model), None)
     vocabularies = folder.read_vocabularies(repository)
     network = folder.read_network(repository, vocabularies)
-    settings = replace(Settings(), denoising=math.inf, warm_start=0, learning_rate=1e-4)
+    settings = replace(
+        Settings(), denoising=math.inf, warm_start=0, anchored=0, hidden_words=0, learning_rate=1e-4
+    )
     experiment = Experiment(args.data, args.model.parent, "fr", 1, 0)
     encoded = [
         (words, Corpus.of(map(words.encode, read_lines(experiment.half(words.language, side)))))

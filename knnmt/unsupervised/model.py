@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from knnmt.models.languages import choose_pair
@@ -18,7 +17,7 @@ from knnmt.torch_adapter.model import AdaptedModel, adapt
 from knnmt.unsupervised import folder
 from knnmt.unsupervised.network import Network, Source, State
 from knnmt.unsupervised.tokenizer import WordTokenizer
-from knnmt.unsupervised.vocabulary import EOS, PAD, RARE, START, UNK, Vocabulary
+from knnmt.unsupervised.vocabulary import EOS, PAD, START, UNK, Vocabulary
 
 
 class _Direction(Adapter):
@@ -40,13 +39,13 @@ class _Direction(Adapter):
 
     def step(self, state: tuple[Source, State], parents: Tensor, tokens: Tensor) -> Step:
         source, before = (part.rows(parents) for part in state)
-        after, outputs, attention = self.decoder(source, before, _known(tokens[:, None]))
+        after, outputs, attention = self.decoder(source, before, tokens[:, None])
         return Step(
             (source, after), outputs[:, 0], self.decoder.logits(outputs[:, 0]), attention[:, 0]
         )
 
     def force(self, sources: list[Ids], inputs: list[Ids], logits: bool, attention: bool) -> Step:
-        _, outputs, weights = self.decoder(*self.start(sources), _known(padded(inputs, PAD)))
+        _, outputs, weights = self.decoder(*self.start(sources), padded(inputs, PAD))
         return Step(None, outputs, self.decoder.logits(outputs) if logits else None, weights)
 
 
@@ -94,8 +93,3 @@ def _direction(
     pairs = [(first, second), (second, first)]
     side = pairs.index(choose_pair(repository.name, source, target, pairs))
     return side, WordTokenizer(sides[side], sides[1 - side])
-
-
-def _known(tokens: Tensor) -> Tensor:
-    """Letters that a store spelled out arrive as UNK, which training never shows."""
-    return torch.where(tokens == UNK, RARE, tokens)

@@ -141,10 +141,14 @@ class Network(nn.Module):
             states.view(*ids.shape, -1), functional.embedding(rows, vectors), padding
         ), start
 
-    def loss(self, source_side: int, sources: Tensor, side: int, targets: Tensor) -> Tensor:
-        """Cross-entropy, summed over the targets' tokens."""
+    def loss(
+        self, source_side: int, sources: Tensor, side: int, targets: Tensor, hidden: float = 0
+    ) -> Tensor:
+        """Cross-entropy, summed over tokens. The decoder reads a share `hidden` of them as UNK."""
         decoder, real = self.decoders[side], (targets != PAD).flatten().nonzero()[:, 0]
-        inputs = functional.pad(targets[:, :-1], (1, 0), value=START)
+        inputs = targets[:, :-1]
+        inputs = inputs.masked_fill(torch.rand(inputs.shape, device=inputs.device) < hidden, UNK)
+        inputs = functional.pad(inputs, (1, 0), value=START)
         outputs = decoder(*self.encode(source_side, sources), inputs).outputs
         states = outputs.flatten(0, 1).index_select(0, real)
         return output_loss(states, decoder.weight, decoder.bias, targets.flatten()[real])

@@ -26,7 +26,7 @@ class Shape:
     vector_width: int = 128
     width: int = 256
     layers: int = 1
-    dropout: float = 0.1
+    dropout: float = 0.2
     input_feeding: bool = False
     # A decoder's embeddings start as the mapped vectors and are its output layer too, and the
     # source vectors that it attends to go straight to that layer. So it starts out word by word.
@@ -59,6 +59,11 @@ class Settings:
     word_dropout: float = 0.05
     warm_start: float = 0.15  # the share of the run that back-translates word by word
     denoising: float = 0.3  # the share over which denoising fades out; infinite keeps it
+    # A decoder that learns a small text by heart stops reading its source, and back-translation
+    # then feeds on the drift. These three hold it back.
+    anchored: float = 0.2  # the share of sentences that still goes word by word after the start
+    hidden_words: float = 0.2  # the share of its own past words that the decoder cannot read
+    weight_decay: float = 0.1
     parallel_passes: float = 4.0  # over real pairs for one over the text, at most
     beam: int = 5
     length_penalty: float = 1.0
@@ -91,6 +96,9 @@ PAPER = Settings(
     swaps=0.5,
     word_dropout=0.0,
     warm_start=0.0,
+    anchored=0.0,
+    hidden_words=0.0,
+    weight_decay=0.0,
     denoising=math.inf,
     parallel_passes=math.inf,
     beam=12,
@@ -117,5 +125,5 @@ def choose_settings(preset: str, on_gpu: bool, sentences: int, **given: Any) -> 
     if effort >= 300 and sentences >= 100_000:
         sized |= {"shape": Shape(256, 512, layers=2), "batch": 128, "learning_rate": 1e-3}
     elif effort * 1000 >= 3 * sentences:  # many passes over little text
-        sized["shape"] = Shape(dropout=0.2)
+        sized["shape"] = Shape(dropout=0.3)
     return replace(settings, **sized | given)

@@ -17,6 +17,7 @@ from knnmt.unsupervised.settings import Settings
 from knnmt.unsupervised.vocabulary import PAD
 
 _WARM_UP = 30  # iterations
+_DECAYING = 0.8  # the last share of the run, over which the learning rate falls to zero
 _CLIP = 10.0  # the norm of the gradient of a sentence's loss
 
 
@@ -42,7 +43,9 @@ class Trainer:
     ) -> None:
         self.network, self._sides, self._lexicons = network, sides, lexicons
         self._settings = settings
-        self.optimizer = torch.optim.Adam(network.parameters(), fused=True)
+        self.optimizer = torch.optim.AdamW(
+            network.parameters(), weight_decay=settings.weight_decay, fused=True
+        )
         self._batches: dict[tuple[str, int], Batches] = {}
         for side, each in enumerate(sides):
             for task, name in enumerate(("denoise", "back-translate", "pairs")):
@@ -63,7 +66,11 @@ class Trainer:
         back = [self._back_translate(side, numbers, progress, random) for side in (0, 1)]
         self.network.train()
         for number in numbers:
-            share = min((number + 1) / _WARM_UP, 1, 2 * (1 - progress)) if settings.decays else 1
+            share = (
+                min((number + 1) / _WARM_UP, 1, (1 - progress) / _DECAYING)
+                if settings.decays
+                else 1
+            )
             self.optimizer.param_groups[0]["lr"] = settings.learning_rate * share
             for side, own in enumerate(self._sides):
                 if random.random() < self._denoising_chance(progress):
@@ -88,10 +95,16 @@ class Trainer:
         """Each iteration's made-up sources and real targets."""
         batches = [self._batches["back-translate", side][number] for number in numbers]
         targets = self._sides[side].text.padded(np.concatenate(batches))
-        if progress < self._settings.warm_start:
-            sources = self._lexicons[side].translate(targets, random)
-        else:
-            sources = self.network.translate(side, self._tensor(targets)).cpu().numpy()
+        share = 1 if progress < self._settings.warm_start else self._settings.anchored
+        literal = random.random(len(targets)) < share
+        sources = np.full((len(targets), 2 * targets.shape[1] + 1), PAD)
+        if literal.any():
+            sources[literal, : targets.shape[1]] = self._lexicons[side].translate(
+                targets[literal], random
+            )
+        if not literal.all():
+            made = self.network.translate(side, self._tensor(targets[~literal])).cpu().numpy()
+            sources[~literal, : made.shape[1]] = made
         ends = np.cumsum([len(batch) for batch in batches])[:-1]
         yield from zip(np.split(sources, ends), np.split(targets, ends), strict=True)
 
@@ -112,7 +125,13 @@ class Trainer:
     def _update(self, source_side: int, sources: Ints, side: int, targets: Ints) -> Tensor:
         # The idle decoder's gradients are None, not zero, so Adam's momentum leaves it alone.
         self.optimizer.zero_grad(set_to_none=True)
-        loss = self.network.loss(source_side, self._tensor(sources), side, self._tensor(targets))
+        loss = self.network.loss(
+            source_side,
+            self._tensor(sources),
+            side,
+            self._tensor(targets),
+            self._settings.hidden_words,
+        )
         (loss / len(targets)).backward()
         if self._settings.decays:
             torch.nn.utils.clip_grad_norm_(self.network.parameters(), _CLIP, foreach=True)
