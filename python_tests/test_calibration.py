@@ -3,6 +3,7 @@ import torch
 
 from knnmt import _core
 from knnmt.rule import Rule
+from knnmt.store import fitting
 from knnmt.store.calibration import cautious_rule
 from knnmt.store.fitting import Examples, fit, loss_gradients
 
@@ -32,7 +33,7 @@ def test_gradients_match_autograd():
     votes = torch.softmax(-_core.SHARPEST * sharpness[:, None] * torch.tensor(near.gaps), 1)
     knn_probs = (votes * torch.tensor(near.right)).sum(1)
     loss = -torch.lerp(torch.tensor(near.model_probs), knn_probs, weight).log().mean()
-    loss -= 0.5 * torch.log1p(-outputs(hidden, output, far.features)[0]).mean()
+    loss -= fitting._FAR_WEIGHT * torch.log1p(-outputs(hidden, output, far.features)[0]).mean()
     loss.backward()
     for found, expected in zip(loss_gradients(*arrays, near, far), (hidden, output), strict=True):
         np.testing.assert_allclose(found, expected.grad, atol=1e-8)

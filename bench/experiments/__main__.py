@@ -23,7 +23,7 @@ from knnmt import KnnmtError, Translator, __version__
 STUDIES = {
     "domains": Limits(dev=300, test=500, adaptive=1000),
     "languages": Limits(train=3000, dev=150, test=250, adaptive=500),
-    "safety": Limits(test=1000),  # of news, with the stores of the two above
+    "safety": Limits(test=500),  # of news, with the stores of the two above
     "settings": Limits(dev=300, test=150),
     "size": Limits(test=1000),
     "example": Limits(dev=300, test=500),

@@ -1,4 +1,4 @@
-"""Fits the mixing rule's network: one hidden layer, by Adam, in a fraction of a second."""
+"""Fits the mixing rule's network: one hidden layer, by Adam, in about a second."""
 
 from __future__ import annotations
 
@@ -13,11 +13,12 @@ from knnmt.engine import Trace
 from knnmt.models.spec import Floats
 from knnmt.rule import Rule
 
-_STEPS = 600
+_STEPS = 1500
 _BATCH = 512
 _LEARNING_RATE = 0.03
 # How much a token of unrelated text counts against the neighbours, beside one of the store's own.
-_FAR_WEIGHT = 0.5
+# One changed token can cost a whole sentence, so a little weight on such text does harm.
+_FAR_WEIGHT = 8
 
 
 class Examples(NamedTuple):
