@@ -21,6 +21,7 @@ from knnmt.corpus.files import FilePath, display_name
 from knnmt.corpus.monolingual import read_text
 from knnmt.corpus.report import summary
 from knnmt.errors import InputError, ModelError
+from knnmt.lines import not_text
 from knnmt.models import Model, load_model
 from knnmt.models.languages import primary
 from knnmt.options import Options
@@ -29,7 +30,7 @@ from knnmt.store.build import Progress, no_progress
 from knnmt.store.database import scalar
 from knnmt.text import MAX_LINE_LENGTH, TextHandler, normalize
 from knnmt.text.line import LETTER
-from knnmt.translator import Translator, not_text, require_text
+from knnmt.translator import Translator, require_text
 
 _STAGE = "Back-translating"
 _WORD = re.compile(r"\w+")

@@ -8,14 +8,15 @@ from typing import Any
 
 from knnmt.arrivals import Arrivals
 from knnmt.errors import ModelError
+from knnmt.lines import LineTranslator
 from knnmt.models.languages import primary
 from knnmt.pending import Translation
-from knnmt.translator import Translator, not_text
+from knnmt.translator import Translator
 
 _OF_THE_OUTPUT = {"nbest", "min_length", "max_length"}
 
 
-class Pivot:
+class Pivot(LineTranslator):
     """`second` translates the best translation of `first`. Closing this closes both."""
 
     def __init__(self, first: Translator, second: Translator) -> None:
@@ -26,14 +27,6 @@ class Pivot:
             )
         self.first, self.second = first, second
         self.source, self.target = first.source, second.target
-
-    def translate(self, lines: Iterable[str], **settings: Any) -> list[str]:
-        """One translation for each line, in order. `settings` are those of `results`."""
-        return [translation.text for translation in self.results(lines, **settings)]
-
-    def stream(self, lines: Iterable[str], **settings: Any) -> Iterator[str]:
-        """Like `translate`, in constant memory, yielding each translation as soon as it can."""
-        return (each.text for each in self.results(Arrivals(not_text(lines)), **settings))
 
     def results(
         self, lines: Iterable[str], *, contexts: Iterable[str | None] | None = None, **options: Any
@@ -50,9 +43,3 @@ class Pivot:
         with ExitStack() as both:
             both.callback(self.second.close)
             self.first.close()
-
-    def __enter__(self) -> Pivot:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()

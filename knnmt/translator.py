@@ -14,6 +14,7 @@ from knnmt.arrivals import Arrivals
 from knnmt.engine import Engine, Force, Trace
 from knnmt.errors import InputError
 from knnmt.explain import Explainer, Explanation
+from knnmt.lines import LineTranslator, not_text
 from knnmt.memory import Memory
 from knnmt.mixer import Mixer
 from knnmt.models import Model, load_model
@@ -31,7 +32,7 @@ _CHUNK = 128  # lines prepared and submitted together
 _LENGTHS = {"min_length", "max_length"}
 
 
-class Translator:
+class Translator(LineTranslator):
     """A model, alone or with stores. Threads may share one; their lines are batched together.
 
     A store knows its model and languages. `memory` names files of past translations, from which a
@@ -77,17 +78,6 @@ class Translator:
     def attach(self, store: Datastore) -> None:
         """Uses one more store from now on."""
         self.stores.append(self._served(store))
-
-    def translate(self, lines: Iterable[str], **settings: Any) -> list[str]:
-        """One translation for each line, in order. `settings` are those of `results`."""
-        return [translation.text for translation in self.results(lines, **settings)]
-
-    def stream(self, lines: Iterable[str], **settings: Any) -> Iterator[str]:
-        """Like `translate`, in constant memory, yielding each translation as soon as it can.
-
-        `lines` is read on another thread, so a slow source does not hold back what is finished.
-        """
-        return (each.text for each in self.results(Arrivals(not_text(lines)), **settings))
 
     def results(
         self,
@@ -180,12 +170,6 @@ class Translator:
             store.close()
         self.engine.close()
 
-    def __enter__(self) -> Translator:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
     def _results(
         self,
         lines: Iterable[str],
@@ -269,12 +253,6 @@ def choose_options(model: Model, given: dict[str, Any]) -> Options:
     if given.keys() & _LENGTHS:  # the advice on one may contradict the user on the other
         advised = {name: value for name, value in advised.items() if name not in _LENGTHS}
     return Options(**advised | given)
-
-
-def not_text(lines: Iterable[str]) -> Iterable[str]:
-    if isinstance(lines, str | bytes):
-        raise InputError("Expected a list of lines, got one string. Put it in a list.")
-    return lines
 
 
 def require_text(line: object, number: int) -> None:

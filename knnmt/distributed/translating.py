@@ -17,12 +17,13 @@ from knnmt.arrivals import Arrivals
 from knnmt.distributed.cluster import Workers, connect, losing, ray
 from knnmt.distributed.shards import Actors, require_shared
 from knnmt.errors import ModelError
+from knnmt.lines import LineTranslator, not_text
 from knnmt.models import load_model
 from knnmt.pending import Translation
 from knnmt.store import Datastore
 from knnmt.store.cross_source import serving
 from knnmt.store.database import reading, reporting, require_store
-from knnmt.translator import PathLike, Translator, choose_model, choose_options, many, not_text
+from knnmt.translator import PathLike, Translator, choose_model, choose_options, many
 
 # Fewer would leave a worker's batch part empty for much of the time.
 _LINES_PER_THREAD, _LINES_PER_GPU = 128, 512
@@ -85,7 +86,7 @@ def translate_chunk(
     return [Translation(each.texts, each.scores, reused=each.reused) for each in found], warnings
 
 
-class ClusterTranslator:
+class ClusterTranslator(LineTranslator):
     """Translates as `Translator` does, on all the workers of the Ray cluster at `ray`.
 
     `device`, `precision` and `threads` are each worker's; it has one thread unless told otherwise.
@@ -115,14 +116,6 @@ class ClusterTranslator:
         self._recipe = _Recipe(os.urandom(8), names, loaded.fingerprint, folders, workers)
         self._task = workers.tasks(translate_chunk)
 
-    def translate(self, lines: Iterable[str], **settings: Any) -> list[str]:
-        """One translation for each line, in order. `settings` are those of `results`."""
-        return [translation.text for translation in self.results(lines, **settings)]
-
-    def stream(self, lines: Iterable[str], **settings: Any) -> Iterator[str]:
-        """Like `translate`, in constant memory, yielding each translation as soon as it can."""
-        return (each.text for each in self.results(Arrivals(not_text(lines)), **settings))
-
     def results(
         self, lines: Iterable[str], *, contexts: Iterable[str | None] | None = None, **options: Any
     ) -> Iterator[Translation]:
@@ -136,12 +129,6 @@ class ClusterTranslator:
                 for actor in store.holders.actors.values():
                     ray.kill(actor)  # an idle worker may still refer to it
             store.close()
-
-    def __enter__(self) -> ClusterTranslator:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _results(
         self, lines: Iterable[str], contexts: Iterator[str | None], options: dict[str, Any]
