@@ -90,16 +90,17 @@ def test_every_study_is_written_and_a_second_run_computes_nothing(tmp_path, monk
     ).split()
     main(arguments)
     text = page.read_text()
-    assert text.count("\n## ") == 8
+    assert text.count("\n## ") == 9
     scores = re.search(r"\| toy-de \| (.+)", text)[1].split(" | ")
-    assert float(scores[0]) < 5 and float(scores[4]) == 100  # the test lines are stored ones
+    assert float(scores[0]) < 5 and float(scores[3]) == 100  # the test lines are stored ones
     assert re.search(r"\| toy-de \| 12 \| \d+ \| 3 \(3\) \| 20, 20 \|", text)
     assert "| 10 of its pairs | newstest2019 | 2 |" in text
+    assert "--cross-languages fr en de --device cpu\n" in text and "--cache" not in text
     pictures = re.findall(r"\]\((.+\.svg)\)", text)
-    assert len(pictures) == 2 and all((page.parent / name).exists() for name in pictures)
+    assert len(pictures) == 3 and all((page.parent / name).exists() for name in pictures)
 
     for owner, name in [(Translator, "translate"), (Datastore, "build"), (Datastore, "backup")]:
-        monkeypatch.delattr(owner, name)
+        monkeypatch.setattr(owner, name, None)
     main(arguments)
     assert page.read_text() == text
 

@@ -6,6 +6,7 @@ Every store and translation is cached, so a run that is stopped goes on where it
 from __future__ import annotations
 
 import argparse
+import shlex
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -19,13 +20,14 @@ from bench.experiments.page import escape, page
 from bench.workspace import ROOT, log
 from knnmt import KnnmtError, Translator, __version__
 
-# The lines that each study takes, unless told otherwise. docs/experiments.md has these.
+# The lines that each study takes, unless told otherwise.
 STUDIES = {
     "domains": Limits(dev=300, test=500, adaptive=1000),
     "languages": Limits(train=3000, dev=150, test=250, adaptive=500),
     "safety": Limits(test=500),  # of news, with the stores of the two above
     "settings": Limits(dev=300, test=150),
-    "size": Limits(test=1000),
+    "size": Limits(test=500),
+    "thinning": Limits(train=1000, test=500),
     "example": Limits(dev=300, test=500),
     "cross-source": Limits(train=1000, dev=100, test=200),
 }
@@ -33,6 +35,7 @@ CORPORA = [
     f"{name}-de" for name in ("lohelp", "debian", "koran", "medical", "law", "it", "subtitles")
 ]
 OTHER_CORPORA = ["lohelp-fr", "debian-fr", "debian-ro"]
+_LOCAL = ("data", "threads", "cache", "output")
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
@@ -66,7 +69,18 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     needed += args.corpora * bool(set(args.studies) - {"cross-source", "languages"})
     if missing := [name for name in needed if not (args.data / name).is_dir()]:
         parser.error(f"{args.data} has no {', '.join(missing)}; give --data and the corpora")
+    args.command = shlex.join([*parser.prog.split(), *args.studies, *_changed_flags(parser, args)])
     return args
+
+
+def _changed_flags(parser: argparse.ArgumentParser, args: argparse.Namespace) -> Iterator[str]:
+    """Those that bear on the figures, and so belong on the page."""
+    for action in parser._actions:
+        value = getattr(args, action.dest, action.default)
+        if action.option_strings and value != action.default and action.dest not in _LOCAL:
+            yield action.option_strings[0]
+            if value is not True:
+                yield from map(str, value if isinstance(value, list) else [value])
 
 
 def run(args: argparse.Namespace) -> None:
@@ -111,14 +125,16 @@ def run(args: argparse.Namespace) -> None:
         "safety": safety,
         "settings": lambda: studies.settings(lab(first, "settings"), picture("settings")),
         "size": lambda: studies.size(lab(first, "size"), picture("size")),
+        "thinning": lambda: studies.thinning(lab(first, "thinning"), picture("thinning")),
         "example": lambda: studies.example(lab(first, "example")),
         "cross-source": cross_source,
     }
     blocks = [
         "# The paper's experiments",
-        f"Written by `python -m bench.experiments`: {escape(args.model)} at beam 5, with knnmt "
-        f"{__version__}. Scores are BLEU by sacreBLEU {version('sacrebleu')}. Where a study takes "
-        "part of a file, the lines are spread evenly over it.",
+        f"BLEU by sacreBLEU {version('sacrebleu')}, with {escape(args.model)} at beam 5 and knnmt "
+        f"{__version__}. Where a study takes part of a file, the lines are spread evenly over it. "
+        "This command wrote the page:",
+        f"```sh\n{args.command}\n```",
     ]
     args.output.parent.mkdir(parents=True, exist_ok=True)
     for name in args.studies:

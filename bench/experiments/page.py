@@ -22,7 +22,7 @@ def escape(text: str) -> str:
 def page(blocks: Sequence[str]) -> str:
     """The blocks one after another, with the paragraphs among them wrapped."""
     wrapper = textwrap.TextWrapper(100, break_long_words=False, break_on_hyphens=False)
-    return "\n\n".join(each if each[0] in "#|-!" else wrapper.fill(each) for each in blocks) + "\n"
+    return "\n\n".join(each if each[0] in "#|-!`" else wrapper.fill(each) for each in blocks) + "\n"
 
 
 def table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from statistics import mean
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 from bench.experiments.lab import Lab, read
 from bench.experiments.page import Curve, escape, plot, table
 from bench.workspace import spread
-from knnmt import Pair, Translator
+from knnmt import Datastore, Pair, Translator
 from knnmt.evaluation import are_stored
 
 NEWS = {"en-de": "newstest2019", "en-fr": "newstest2014", "en-ro": "newstest2016"}
@@ -50,15 +50,16 @@ def domains(labs: Sequence[Lab]) -> Iterator[str]:
         ["Model alone", "None", "knnmt's"],
         ["Vanilla", "The paper's, with the best k, T and λ for the dev set", "The paper's"],
         ["Adaptive", "Meta-k (Zheng et al., 2021), trained on the dev set", "The paper's"],
-        ["Fixed rule", "Vanilla's, with the same k, T and λ", "knnmt's"],
         ["Default", "knnmt's, which sees no dev set", "knnmt's"],
     ]
     yield table(["System", "Mixing rule", "Text and search"], systems)
+    first = labs[0]
+    fixed = first.bleu(first.default, **first.vanilla() | {"exact": False})
     yield (
         "The paper takes each line as it is, under the full beam search. knnmt splits sentences, "
         "protects placeholders, prunes the beam, and reuses the translation of a source that is "
-        "in the store. So the step from vanilla to the fixed rule is what those bring, and the "
-        "step from there to the default is what the learned rule brings."
+        "in the store, so the default's lead is not the rule's alone. With all of those, "
+        f"vanilla's rule and settings score {fixed:.1f} on {first.name}."
     )
     yield from _comparison(labs)
 
@@ -78,7 +79,6 @@ def _comparison(labs: Sequence[Lab]) -> Iterator[str]:
             lab.bleu(None),
             lab.bleu(lab.raw, **tuned),
             lab.adaptive_bleu(),
-            lab.bleu(lab.default, **tuned | {"exact": False}),
             lab.bleu(lab.default),
         ]
         stored = int(are_stored([lab.default], lab.test).sum())
@@ -89,7 +89,7 @@ def _comparison(labs: Sequence[Lab]) -> Iterator[str]:
         setups.append([lab.name, *size, *lines, rule, f"{tried[0]:g} to {tried[-1]:g}"])
     if len(labs) > 1:
         scores["Mean"] = list(map(mean, zip(*scores.values(), strict=True)))
-    systems = "Model alone", "Vanilla", "Adaptive", "Fixed rule", "Default", "Default minus vanilla"
+    systems = "Model alone", "Vanilla", "Adaptive", "Default", "Default minus vanilla"
     rows = [[name, *each, f"{each[-1] - each[1]:+.2f}"] for name, each in scores.items()]
     yield table(["Corpus", *systems], rows)
     lines = "Test lines (in the store)", "Dev lines: vanilla, adaptive"
@@ -149,20 +149,28 @@ def settings(lab: Lab, picture: Path) -> Iterator[str]:
 
 
 def size(lab: Lab, picture: Path) -> Iterator[str]:
-    yield f"## BLEU against the store's size, on {lab.name}"
+    def fewer(share: float) -> Datastore:
+        return lab.edited(spread(lab.train, max(1, round(share * len(lab.train)))))
+
+    yield f"## BLEU against the number of pairs, on {lab.name}"
+    yield from _shares(lab, "share of the pairs", fewer, picture)
+
+
+def thinning(lab: Lab, picture: Path) -> Iterator[str]:
+    yield f"## BLEU after `knnmt compact --entries`, on {lab.name}"
+    yield from _shares(lab, "share of the entries", lab.thinned, picture)
+
+
+def _shares(
+    lab: Lab, axis: str, smaller: Callable[[float], Datastore], picture: Path
+) -> Iterator[str]:
     yield (
-        f"The default on {len(lab.test):,} test lines, where the model alone scores "
-        f"{lab.bleu(None):.1f}. The whole store has {lab.default.info()['entries']:,} entries. "
-        "Thinning is `knnmt compact --entries`."
+        f"The whole store has {len(lab.train):,} pairs and {lab.default.info()['entries']:,} "
+        f"entries. On these {len(lab.test):,} test lines the model alone scores "
+        f"{lab.bleu(None):.1f}."
     )
-    whole = {1.0: lab.bleu(lab.default)}
-    fewer = {
-        share: lab.bleu(lab.edited(spread(lab.train, max(1, round(share * len(lab.train))))))
-        for share in SHARES
-    }
-    thinned = {share: lab.bleu(lab.thinned(share)) for share in SHARES}
-    series = {"fewer pairs": fewer | whole, "thinned": thinned | whole}
-    yield plot([Curve("share of the store", series)], picture)
+    points = {share: lab.bleu(smaller(share)) for share in SHARES} | {1: lab.bleu(lab.default)}
+    yield plot([Curve(axis, {"default": points})], picture)
 
 
 def example(lab: Lab) -> Iterator[str]:
