@@ -7,7 +7,7 @@ import typer
 from knnmt.cli import arguments as shared
 from knnmt.cli.translate import MemoryFiles, Stores, open_translator
 from knnmt.errors import KnnmtError
-from knnmt.server.heap import return_large_blocks
+from knnmt.server.heap import return_freed_memory
 from knnmt.server.settings import Settings
 
 
@@ -64,7 +64,7 @@ def serve(
             f"The server needs {error.name}. Install its extra: pip install 'knnmt[server]'."
         ) from error
 
-    return_large_blocks()
+    return_freed_memory()
     loading = {"source": source, "target": target, "device": device, "precision": precision}
     with (
         bind(settings) as listener,
