@@ -27,7 +27,7 @@ STUDIES = {
     "safety": Limits(test=500),  # of news, with the stores of the two above
     "settings": Limits(dev=300, test=150),
     "size": Limits(test=500),
-    "thinning": Limits(train=1000, test=500),
+    "thinning": Limits(test=500),
     "example": Limits(dev=300, test=500),
     "cross-source": Limits(train=1000, dev=100, test=200),
 }

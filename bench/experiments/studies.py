@@ -54,7 +54,8 @@ def domains(labs: Sequence[Lab]) -> Iterator[str]:
     ]
     yield table(["System", "Mixing rule", "Text and search"], systems)
     first = labs[0]
-    fixed = first.bleu(first.default, **first.vanilla() | {"exact": False})
+    options: dict[str, Any] = first.vanilla() | {"exact": False}
+    fixed = first.bleu(first.default, **options)
     yield (
         "The paper takes each line as it is, under the full beam search. knnmt splits sentences, "
         "protects placeholders, prunes the beam, and reuses the translation of a source that is "
@@ -185,7 +186,8 @@ def example(lab: Lab) -> Iterator[str]:
     yield "\n".join(f"- {name}: {escape(text)}" for name, text in texts.items())
     rows = []
     for token in explained.sentences[0].tokens:
-        row = [escape(token.text) or "(end)", f"{token.knn_probability:.2f}", "", ""]
+        blank = "(space)" if token.text else "(end)"
+        row = [escape(token.text) or blank, f"{token.knn_probability:.2f}", "", ""]
         for found in token.neighbors:
             before = " ".join((found.target or "")[: found.start].split()[-6:])
             row[2:] = f"{found.distance:.0f}", escape(before) or "(start)"
