@@ -139,9 +139,18 @@ def codes(report: Report, lines: int) -> None:
     """Re-indexing drops a copy's keys, which leaves the files that a build would, sooner."""
     workspace = report.workspace
     sources, references = workspace.pairs("test", lines)
+
+    def bleu(name: str) -> float:
+        with Translator(store=path, device="cpu") as translator:
+            scores = score(translator.translate(sources), references)
+        report.rows.append({"system": name, "lines": len(sources), **scores})
+        return scores["bleu"]
+
     with tempfile.TemporaryDirectory(dir=workspace.path("")) as scratch:
         Datastore(workspace.our_store).backup(path := Path(scratch, "codes"))
         with Datastore(path, device="cpu") as store:
+            store.save_rule(None)  # so that both rules are fitted alike, however old the store is
+            with_keys = bleu("int8 keys")
             with writing(path, store.generation().manifest.identity) as (_, manifest):
                 manifest.key_dtype = "none"
             store.maintain()
@@ -150,13 +159,7 @@ def codes(report: Report, lines: int) -> None:
         for place, size in ("on disk", size_on_disk(path)), ("in memory", in_memory):
             name = f"short codes, {entries:,} entries: bytes an entry {place}"
             report.check(name, size / entries, "at most", 100)
-        bleu = []
-        for name, each in ("int8 keys", workspace.our_store), ("Short codes", path):
-            with Translator(store=each, device="cpu") as translator:
-                scores = score(translator.translate(sources), references)
-            report.rows.append({"system": name, "lines": len(sources), **scores})
-            bleu.append(scores["bleu"])
-    report.check("short codes: BLEU lost", bleu[0] - bleu[1], "at most", 1)
+        report.check("short codes: BLEU lost", with_keys - bleu("Short codes"), "at most", 1)
 
 
 def main(argv: list[str] | None = None) -> None:
