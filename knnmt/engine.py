@@ -161,13 +161,14 @@ class Engine:
 
     def _native(self, request: Search | Force, shared: dict[Any, tuple[Any, ...]]) -> Any:
         options, memory, tokens = request.options, request.memory, self.model.tokens
-        alike = id(options), id(memory), id(request.mixer)
+        rule = None if memory is None else memory.rule.for_source(request.source)
+        alike = id(options), id(memory), id(rule), id(request.mixer)
         if alike not in shared:
             retrieval: tuple[Any, Any] = None, None
-            if memory is not None:
+            if memory is not None and rule:
                 emphasis = not options.exact and options.knn_weight is None  # not the paper's rule
                 view = self._device.view(memory, options.nprobe, emphasis)
-                retrieval = view, memory.rule.native(options)
+                retrieval = view, rule.native(options)
             mixer = None
             if request.mixer is not None:
                 mixer = native_mixer(request.mixer, options, memory, self.model.vocabulary_size)

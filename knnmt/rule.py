@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 import numpy as np
 
 from knnmt import _core
+from knnmt.domain import Domain
 from knnmt.models.spec import Floats
 from knnmt.options import Options
 
@@ -30,6 +31,9 @@ class Rule:
     output: Floats = field(
         default_factory=lambda: np.zeros((2, _core.HIDDEN_UNITS + 1), np.float32)
     )
+    # Sentences in `domain` follow the rule `within`, which need not be safe on other text.
+    domain: Domain | None = None
+    within: Rule | None = None
 
     @classmethod
     def paper(cls, k: int, temperature: float, weight: float) -> Rule:
@@ -38,12 +42,23 @@ class Rule:
 
     def to_json(self) -> dict[str, Any]:
         values = {each.name: getattr(self, each.name) for each in fields(self)}
+        if self.domain and self.within:
+            domain = {each.name: getattr(self.domain, each.name) for each in fields(Domain)}
+            values |= {"domain": domain, "within": self.within.to_json()}
         return values | {"hidden": self.hidden.tolist(), "output": self.output.tolist()}
 
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> Rule:
         arrays: Any = {name: np.array(values[name], np.float32) for name in ("hidden", "output")}
+        if values.get("domain"):
+            arrays |= {
+                "domain": Domain(**values["domain"]),
+                "within": cls.from_json(values["within"]),
+            }
         return cls(**{**values, **arrays})
+
+    def for_source(self, source: Sequence[int]) -> Rule:
+        return self.within if self.within and self.domain and source in self.domain else self
 
     def fixed(self, options: Options) -> tuple[float, float]:
         """The temperature and weight that it or the options fix; 0 and -1 where neither does."""

@@ -8,13 +8,16 @@ the store has nothing to offer.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from numpy.typing import ArrayLike
 
+from knnmt.domain import Domain
 from knnmt.engine import Engine, Force
 from knnmt.memory import Memory, Shard
-from knnmt.probes import probe_keys, probe_pairs
+from knnmt.models.languages import primary
+from knnmt.probes import LANGUAGE, probe_keys, probe_pairs
 from knnmt.rule import Rule
 from knnmt.store.fitting import Examples, fit
 
@@ -23,6 +26,10 @@ CALIBRATION_PAIRS = 800
 _NEIGHBORS = 16
 _FEWEST_TOKENS = 3000  # held out; with fewer, the cautious rule does better than a fitted one
 _HELD_OUT_PER_EXACT_MATCH = 25
+# How much a token of general text counts against the neighbours, beside one of the store's own. One
+# changed token can cost a whole sentence, so only text of the store's kind gets the second.
+_FAR_WEIGHT, _FAR_WEIGHT_WITHIN = 8, 0.1
+_BOLDNESS = 1.0  # added to the logit of λ there: BLEU prefers a larger λ than likelihood does
 # A close neighbour's distance, as a share of the keys' variance.
 _SCALE_SHARE = 0.125
 _SCALE_SENTENCES = 12
@@ -59,9 +66,17 @@ def calibrate(
 
     matched = [each._replace(exclude=()) for each in held_out[::_HELD_OUT_PER_EXACT_MATCH]]
     near = examples([*held_out, *matched])
-    far = examples([HeldOut(*pair, exclude=()) for pair in probe_pairs(engine)])
-    enough = len(near.features) >= _FEWEST_TOKENS and len(far.features)
-    return fit(rule, near, far) if enough else rule
+    probes = [HeldOut(*pair, exclude=()) for pair in probe_pairs(engine)]
+    far = examples(probes)
+    if len(near.features) < _FEWEST_TOKENS or not len(far.features):
+        return rule
+    careful = fit(rule, near, far, _FAR_WEIGHT)
+    if primary(engine.model.source) != LANGUAGE:  # any of its text would look unlike the probes
+        return careful
+    domain = Domain.fit(*([each.source for each in pairs] for pairs in (held_out, probes)))
+    bold = fit(rule, near, far, _FAR_WEIGHT_WITHIN)
+    bold.output[0, -1] += _BOLDNESS
+    return replace(careful, domain=domain, within=bold)
 
 
 def cautious_rule(scale: float) -> Rule:

@@ -16,9 +16,6 @@ from knnmt.rule import Rule
 _STEPS = 1500
 _BATCH = 512
 _LEARNING_RATE = 0.03
-# How much a token of unrelated text counts against the neighbours, beside one of the store's own.
-# One changed token can cost a whole sentence, so a little weight on such text does harm.
-_FAR_WEIGHT = 8
 
 
 class Examples(NamedTuple):
@@ -48,7 +45,7 @@ class Examples(NamedTuple):
         return Examples(*(column[rows] for column in self))
 
 
-def fit(rule: Rule, near: Examples, far: Examples) -> Rule:
+def fit(rule: Rule, near: Examples, far: Examples, far_weight: float) -> Rule:
     """Makes the targets of `near` likely, and the neighbours' weight on `far` small."""
     random = np.random.default_rng(0)
     hidden = random.normal(0, 0.2, rule.hidden.shape).astype(np.float32)
@@ -59,7 +56,7 @@ def fit(rule: Rule, near: Examples, far: Examples) -> Rule:
     for step in range(1, _STEPS + 1):
         batches = near.take(random, _BATCH), far.take(random, _BATCH // 2)
         rate = _LEARNING_RATE * (1 - step / _STEPS) * np.sqrt(1 - 0.99**step) / (1 - 0.9**step)
-        gradients = loss_gradients(hidden, output, *batches)
+        gradients = loss_gradients(hidden, output, *batches, far_weight)
         for values, gradient, mean, square in zip(
             parameters, gradients, means, squares, strict=True
         ):
@@ -70,15 +67,15 @@ def fit(rule: Rule, near: Examples, far: Examples) -> Rule:
 
 
 def loss_gradients(
-    hidden: Floats, output: Floats, near: Examples, far: Examples
+    hidden: Floats, output: Floats, near: Examples, far: Examples, far_weight: float
 ) -> tuple[Floats, Floats]:
-    """Of mean(-log p(target)) over `near`, plus _FAR_WEIGHT * mean(-log(1 - weight)) over `far`."""
+    """Of mean(-log p(target)) over `near`, plus far_weight * mean(-log(1 - weight)) over `far`."""
     features = np.concatenate([near.features, far.features])
     units = _with_ones(np.maximum(features @ hidden.T, 0))
     weight, sharpness = (0.5 + 0.5 * np.tanh(units @ output.T / 2)).T  # sigmoids
     rows = len(near.features)
     errors = np.zeros((len(features), 2), features.dtype)  # by each output, before its sigmoid
-    errors[rows:, 0] = weight[rows:] * _FAR_WEIGHT / len(far.features)
+    errors[rows:, 0] = weight[rows:] * far_weight / len(far.features)
 
     weight, sharpness = weight[:rows], sharpness[:rows]
     votes = np.exp(np.maximum(-_core.SHARPEST * sharpness[:, None] * near.gaps, -60))

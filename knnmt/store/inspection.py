@@ -96,7 +96,7 @@ def summarize(folder: Path) -> dict[str, Any]:
             "key_dtype": manifest.key_dtype,
             "index": " + ".join(dict.fromkeys(shard.description for shard in shards)) or "flat",
             "shards": len(shards),
-            "rule": manifest.rule,
+            "rule": {name: each for name, each in manifest.rule.items() if name != "domain"},
             "rule_state": manifest.rule_state,
             "synthetic_pairs": sum(synthetic for _, _, synthetic in groups),
             "replaced_pairs": replaced,
