@@ -91,7 +91,7 @@ def test_a_thinned_store_keeps_its_pairs_and_corrections(engine, tiny_model, tmp
     after = store.info()
     assert after["entries"] == round(before["entries"] / 4) and after["dead_entries"] == 0
     assert after["bytes"] < before["bytes"] and texts(store) == stored
-    assert after["rule"]["temperature"] == 1 + after["entries"]  # calibrated on what is left
+    assert after["rule"] == before["rule"]
     origins = store.provenance(np.arange(after["entries"]), store.generation())
     corrected = [each for each in origins if each.pair.source == pairs[1][0]]
     assert [each.position for each in corrected] == list(range(len(corrected[0].pieces)))

@@ -286,7 +286,8 @@ class Datastore:
     def thin(self, keep: Selection) -> None:
         """Keeps only the entries that `keep` marks. All pairs stay, so `rebuild` undoes it."""
         with reporting(self.path), lock(self.path / PARTS):
-            self._upkeep.retrain(keep=keep)
+            # The whole store's rule translates better than one fitted to what is left.
+            self._upkeep.retrain(keep=keep, recalibrate=False)
         self.maintain()
 
     def save_rule(self, rule: Rule | None) -> None:
