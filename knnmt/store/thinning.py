@@ -94,7 +94,7 @@ def survey(store: Datastore, generation: Generation, model_probs: Floats) -> tup
         corrections = read_ids(database, f"SELECT id FROM pairs WHERE correction AND {LIVE}")
         held_out = store._get_encoder().held_out(database)
     queries = _queries(generation, model_probs)
-    # The rule may be fitted on these again, and would trust entries too far that were kept for them.
+    # A later calibration uses these, and would trust entries too far that were kept for them.
     calibrating = np.isin(pairs, [pair for each in held_out for pair in each.exclude])
     if calibrating.mean() < 0.25:
         queries.votes[calibrating] = 0
