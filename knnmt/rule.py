@@ -41,7 +41,7 @@ class Rule:
         return cls(k, temperature=temperature, weight=weight)
 
     def to_json(self) -> dict[str, Any]:
-        values = {each.name: getattr(self, each.name) for each in fields(self)}
+        values = {name: getattr(self, name) for name in ("k", "scale", "temperature", "weight")}
         if self.domain and self.within:
             domain = {each.name: getattr(self.domain, each.name) for each in fields(Domain)}
             values |= {"domain": domain, "within": self.within.to_json()}
