@@ -203,4 +203,6 @@ def token_span(pieces: Sequence[str], position: int, text: str) -> tuple[int, in
 
 @lru_cache(maxsize=64)
 def _differences(seen: str, text: str) -> Sequence[tuple[str, int, int, int, int]]:
+    if text and seen == f" {text}":  # the usual case, and a diff takes longer than translating
+        return [("delete", 0, 1, 0, 0), ("equal", 1, len(seen), 0, len(text))]
     return SequenceMatcher(None, seen, text, autojunk=len(text) > _FINE_DIFF).get_opcodes()
