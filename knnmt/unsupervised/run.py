@@ -104,8 +104,11 @@ class Run:
         }
         record.history.append(entry)
         # Word by word comes back well whether or not it is right, so it sets no mark.
-        is_open = record.best is None or record.best["progress"] <= self._settings.warm_start + 0.05
-        if is_open or judgement.merit > Judgement.of(record.best or {}).merit:
+        if (
+            record.best is None
+            or record.best["progress"] <= self._settings.warm_start + 0.05
+            or judgement.merit > Judgement.of(record.best).merit
+        ):
             record.best = entry
             folder.write_tensors(self._path / folder.WEIGHTS, self._trainer.network.state_dict())
         return judgement

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import pairwise, product
 
 from knnmt.text.tokenizers.subwords import require_characters
 from knnmt.unsupervised.vocabulary import EOS, GLUE, RARE, Vocabulary, spaced
@@ -70,17 +70,10 @@ class WordTokenizer:
         # What a store has spelled out is its translation of such words.
         is_spelled = any(each >= len(self.target) for each in ids)
         while unknown and room:
-            if len(unknown) == len(room):
-                origin, place = unknown[0], room[0]
-            elif len(unknown) > len(room):
-                choices = unknown[: len(unknown) - len(room) + 1]
-                origin, place = min(choices, key=lambda each: abs(each * scale - room[0])), room[0]
-            else:
-                choices = room[: len(room) - len(unknown) + 1]
-                origin, place = (
-                    unknown[0],
-                    min(choices, key=lambda each: abs(each - unknown[0] * scale)),
-                )
+            # Whichever list is longer may pass over as many as it has to spare.
+            spare = len(unknown) - len(room)
+            choices = product(unknown[: max(spare, 0) + 1], room[: max(-spare, 0) + 1])
+            origin, place = min(choices, key=lambda each: abs(each[0] * scale - each[1]))
             groups[place].insert(0, tokens[origin])
             unknown.remove(origin)
             room.remove(place)
