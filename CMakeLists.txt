@@ -19,6 +19,9 @@ set(cxx_options -Wall -Wextra -ffp-contract=off -fno-math-errno)
 if(KNNMT_SANITIZE)
   set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
   list(APPEND cxx_options ${sanitizers} -O1 -g1 -fno-omit-frame-pointer)
+  # It calls Faiss's objects through classes of its own.
+  set_source_files_properties(csrc/retrieval/faiss_index.cc PROPERTIES
+    COMPILE_OPTIONS -fno-sanitize=vptr)
   add_link_options(${sanitizers})
 endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${cxx_options}>")

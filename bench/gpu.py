@@ -13,7 +13,8 @@ from typing import Any
 
 import torch
 
-from bench.gpu_decoding import SIZES, Workload, compare
+from bench.gpu_decoding import compare
+from bench.gpu_workload import SIZES, Workload
 from bench.report import table
 from bench.workspace import log
 from knnmt import ops, reference
@@ -73,8 +74,8 @@ def dense_kernel(
         yield check(f"{name}: times PyTorch, with range checks", theirs / seconds(fused))
 
 
-def decoding(workload: Workload) -> Iterator[dict[str, Any]]:
-    for name, value, bound in compare(workload):
+def decoding(workload: Workload, profile: bool) -> Iterator[dict[str, Any]]:
+    for name, value, bound in compare(workload, profile):
         yield check(f"{workload.size}, {workload.entries:,} entries: {name}", value, bound)
 
 
@@ -93,6 +94,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sizes", nargs="*", choices=SIZES, default=list(SIZES))
     parser.add_argument("--entries", nargs="*", type=int, default=[1_000_000, 50_000_000])
+    parser.add_argument("--profile", action="store_true", help="also list a step's kernels")
     parser.add_argument("--json", type=Path, help="also write the results to this file")
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
@@ -100,7 +102,7 @@ def main() -> None:
     checks = [row for vocabulary in VOCABULARIES for row in dense_kernel(vocabulary)]
     for entries in arguments.entries:
         for size in arguments.sizes:
-            checks += decoding(Workload(size, entries))
+            checks += decoding(Workload(size, entries), arguments.profile)
     print(table(checks), signature(), sep="\n\n")
     if arguments.json:
         arguments.json.write_text(

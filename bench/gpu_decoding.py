@@ -1,4 +1,4 @@
-"""Decoding on the GPU against vanilla kNN-MT, ids to ids, with random weights and keys.
+"""Decoding on the GPU against vanilla kNN-MT, ids to ids.
 
 Every sentence takes the same number of steps with a full beam, and retrieves at each of them.
 """
@@ -7,68 +7,41 @@ from __future__ import annotations
 
 import gc
 import os
-import statistics
-import timeit
-from collections.abc import Callable, Iterator
-from contextlib import closing
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import numpy as np
 import torch
-import transformers
 from torch import Tensor
 
+from bench import gpu_profile
+from bench.gpu_workload import BEAM, BLOCK, TEMPERATURE, WEIGHT, K, Workload, recall, seconds
+from bench.report import table
 from bench.workspace import log
 from knnmt import reference
 from knnmt.devices import count_threads, cuda_module
 from knnmt.engine import Engine, Search
 from knnmt.memory import Memory, Segment, Shard
+from knnmt.models import load_model
+from knnmt.models.model import Model
 from knnmt.options import Options
 from knnmt.rule import Rule
-from knnmt.self_check import random_model
 from knnmt.store.gpu_index import on_gpu
-from knnmt.store.index import Index
+from knnmt.store.index import train_own
 
-# Width, heads, inner width, layers and vocabulary.
-SIZES = {"t5-small": (512, 8, 2048, 6, 32_128), "transformer-big": (1024, 16, 4096, 6, 42_024)}
-BEAM, K, TEMPERATURE, WEIGHT = 5, 64, 60.0, 0.5
-BLOCK = 1 << 18
-CLUSTERS, DIRECTIONS = 20_000, 96
+QUERIES = 512  # that measure recall
+BATCHES_IN_BULK = 8  # for our side, whose batches overlap
 
 
-@dataclass(frozen=True)
-class Workload:
-    size: str
-    entries: int
-    length: int = 30  # of sources and of targets
-    index: str = "IVF4096,PQ64np"  # vanilla's, as in the paper
-    batches: tuple[int, ...] = (64, 256, 1024)  # sentences at once; each side reports its best
-    place: str = "cuda"  # of torch's tensors and vanilla's index
-
-    def keys(self, count: int, seed: int) -> Tensor:
-        """Clusters that vary mostly in a few directions, as decoder states do."""
-        width = SIZES[self.size][0]
-        random = torch.Generator(self.place).manual_seed(0)
-        normal = partial(torch.randn, generator=random, device=self.place)
-        basis, centres = normal(DIRECTIONS, width) / DIRECTIONS**0.5, normal(CLUSTERS, DIRECTIONS)
-        random.manual_seed(seed)
-        chosen = centres[torch.randint(CLUSTERS, (count,), generator=random, device=self.place)]
-        return (chosen + normal(count, DIRECTIONS) / 3) @ basis + normal(count, width) / 10
-
-    def blocks(self) -> Iterator[tuple[int, Tensor]]:
-        for start in range(0, self.entries, BLOCK):
-            yield start, self.keys(min(BLOCK, self.entries - start), seed=start + 2)
-
-    def values(self) -> Any:
-        return np.random.default_rng(0).integers(4, SIZES[self.size][4], self.entries, np.int32)
-
-    def sources(self, count: int) -> list[list[int]]:
-        return (
-            np.random.default_rng(1).integers(4, SIZES[self.size][4], (count, self.length)).tolist()
-        )
+class Speed(NamedTuple):
+    recall: float
+    bulk: dict[int, float]  # tokens a second, by batch size
+    single: float  # seconds for one sentence
 
 
 class TensorRetrieval(reference.Retrieval):
@@ -79,46 +52,11 @@ class TensorRetrieval(reference.Retrieval):
         return distances, self.values[entries].masked_fill(entries < 0, -1)
 
 
-def seconds(work: Callable[[], object], repeats: int) -> float:
-    work()
-    return statistics.median(timeit.repeat(work, number=1, repeat=repeats))
-
-
-def nearest(workload: Workload, queries: Tensor) -> Any:
-    found = [
-        (best.values, best.indices + start)
-        for start, keys in workload.blocks()
-        for best in [torch.cdist(queries, keys).topk(min(K, len(keys)), largest=False)]
-    ]
-    distances, entries = (torch.cat(parts, 1) for parts in zip(*found, strict=True))
-    return entries.gather(1, distances.topk(K, largest=False).indices).cpu().numpy()
-
-
-def recall(found: Any, truth: Any) -> float:
-    return float(np.mean([np.isin(*both).mean() for both in zip(truth, found, strict=True)]))
-
-
-def transformers_model(size: str) -> Any:
-    width, heads, inner, layers, vocabulary = SIZES[size]
-    if size == "t5-small":
-        config = transformers.AutoConfig.for_model(
-            "t5", vocab_size=vocabulary, decoder_start_token_id=0
-        )
-    else:
-        shape = {"layers": layers, "attention_heads": heads, "ffn_dim": inner}
-        both = {f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in shape.items()}
-        config = transformers.AutoConfig.for_model(
-            "bart", vocab_size=vocabulary, d_model=width, **both
-        )
-    return transformers.AutoModelForSeq2SeqLM.from_config(config).to(torch.bfloat16).eval()
-
-
-def vanilla(workload: Workload, queries: Tensor, truth: Any) -> tuple[float, float, float]:
-    """Its recall, tokens a second in bulk, and seconds for one sentence."""
+def vanilla(workload: Workload, model: Any, queries: Tensor, truth: Any) -> Speed:
     import faiss
     import faiss.contrib.torch_utils
 
-    index = faiss.index_factory(queries.shape[1], workload.index)
+    index = faiss.index_factory(workload.width, workload.index)
     index.nprobe = 32
     if workload.place == "cuda":
         resources, options = faiss.StandardGpuResources(), faiss.GpuClonerOptions()
@@ -128,78 +66,128 @@ def vanilla(workload: Workload, queries: Tensor, truth: Any) -> tuple[float, flo
         if start == 0:
             index.train(keys.cpu().numpy())
         index.add(keys)
+    log("vanilla: timing")
     with torch.device(workload.place):
-        model = transformers_model(workload.size)
-        values = torch.tensor(workload.values()).long()
+        values = torch.from_numpy(workload.values()).to(workload.place).long()
         retrieval = TensorRetrieval(index, values, K, TEMPERATURE, WEIGHT)
-        lengths: Any = {"min_new_tokens": workload.length, "max_new_tokens": workload.length}
 
-        def timed(count: int, repeats: int) -> float:
-            arguments = model, workload.sources(count), retrieval
-            return seconds(
-                lambda: reference.generate(*arguments, num_beams=BEAM, **lengths), repeats
-            )
+        def generate(sources: list[list[int]], length: int) -> None:
+            lengths: Any = {"min_new_tokens": length, "max_new_tokens": length}
+            reference.generate(model, sources, retrieval, num_beams=BEAM, **lengths)
 
-        bulk = max(count * workload.length / timed(count, 3) for count in workload.batches)
-        single = timed(1, 9)
-    return recall(index.search(queries, K)[1].cpu().numpy(), truth), bulk, single
+        def timed(count: int, warm_ups: int, repeats: int) -> float:
+            sources = workload.sources(count)
+            return seconds(lambda: generate(sources, workload.length), warm_ups, repeats)
+
+        single = timed(1, 2, 9)
+        bulk = {count: count * workload.length / timed(count, 1, 3) for count in workload.batches}
+    return Speed(recall(index.search(queries, K)[1].cpu().numpy(), truth), bulk, single)
 
 
 def our_memory(workload: Workload) -> Memory:
-    keys = np.empty((workload.entries, SIZES[workload.size][0]), np.int8)
+    """The default index. Its CPU form plays no part in decoding here, so it is left empty."""
+    keys = np.empty((workload.entries, workload.width), np.int8)
     scales, values = np.empty(workload.entries, np.float32), workload.values()
-    for start, block in workload.blocks():
+
+    def fill(start: int) -> None:
+        block = workload.block(start)
         scale = block.abs().amax(1) / 127
         scales[start : start + BLOCK] = scale.cpu()
         keys[start : start + BLOCK] = (block / scale[:, None]).round().char().cpu()
-    segments = [Segment(keys, scales, values, values)]
-    return Memory([Shard(segments, Index.build(segments))], Rule.paper(K, TEMPERATURE, WEIGHT))
 
-
-def compare(workload: Workload) -> Iterator[tuple[str, float, float | None]]:
-    """Names, figures, and the least that each should be."""
-    log(f"{workload}: vanilla")
-    gc.collect()
-    queries = workload.keys(128, seed=1)
-    truth = nearest(workload, queries)
-    their_recall, their_bulk, their_single = vanilla(workload, queries, truth)
-    log(f"{workload}: knnmt")
-    memory = our_memory(workload)
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(fill, range(0, workload.entries, BLOCK)))
     gc.collect()
     torch.cuda.empty_cache()
-    for nprobe in (8, 16, 32, 64, 128):
-        view = on_gpu(memory, nprobe, count_threads(None))
-        our_recall = recall(view.search(queries.cpu().numpy(), K)[2], truth)
-        if our_recall >= their_recall:
-            break
-
-    model, steps = random_model(*SIZES[workload.size]), workload.length
-    options = Options(
-        beam=BEAM, exact=True, min_length=steps - 1, max_length=steps - 1, nprobe=nprobe
+    segments = [Segment(keys, scales, values, values)]
+    return Memory(
+        [Shard(segments, train_own(segments, "cuda"))], Rule.paper(K, TEMPERATURE, WEIGHT)
     )
 
-    def timed(engine: Engine, count: int, repeats: int) -> float:
-        requests = [Search(source, options, memory) for source in workload.sources(count)]
-        return seconds(lambda: list(engine.run(requests)), repeats)
 
-    bulk = 0.0
-    for batch in workload.batches:
+class Ours:
+    """knnmt, probing as few lists as reach a given recall."""
+
+    def __init__(
+        self, workload: Workload, model: Model, queries: Tensor, truth: Any, least_recall: float
+    ) -> None:
+        self.workload, self.model, self.memory = workload, model, our_memory(workload)
+        log("knnmt: copying the store to the GPU")
+        for self.nprobe in (1, 2, 4, 8, 16, 32, 64, 128):
+            view = on_gpu(self.memory, self.nprobe, count_threads(None))
+            self.recall = recall(view.search(queries.cpu().numpy(), K)[2], truth)
+            if self.recall >= least_recall:
+                break
+
+    def requests(self, count: int, nprobe: int | None) -> list[Search]:
+        last = self.workload.length - 1
+        options = Options(beam=BEAM, exact=True, min_length=last, max_length=last, nprobe=nprobe)
+        return [Search(source, options, self.memory) for source in self.workload.sources(count)]
+
+    @contextmanager
+    def engine(self, batch: int) -> Iterator[Engine]:
         rows = {"KNNMT_CUDA_ROWS": str(BEAM * batch)}
-        with patch.dict(os.environ, rows), closing(Engine(model, device="cuda")) as engine:
-            bulk = max(bulk, 4 * batch * steps / timed(engine, 4 * batch, 3))
-    with closing(Engine(model, device="cuda")) as engine:
-        single = timed(engine, 1, 9)
-        before = cuda_module().counters()
-        timed(engine, 1, 1)
-        used = {name: count - before[name] for name, count in cuda_module().counters().items()}
+        with patch.dict(os.environ, rows), closing(Engine(self.model, device="cuda")) as engine:
+            yield engine
 
-    yield "vanilla's recall", their_recall, None
-    yield f"our recall, nprobe {nprobe}", our_recall, their_recall
-    yield "vanilla's tokens/s", their_bulk, None
-    yield "our tokens/s", bulk, None
-    yield "times vanilla in bulk", bulk / their_bulk, 10
-    yield "vanilla's ms for one sentence", 1000 * their_single, None
-    yield "our ms for one sentence", 1000 * single, None
-    yield "times vanilla for one sentence", their_single / single, 10
-    for name in ("graph_launches", "launches", "faiss_searches", "host_searches", "waits"):
-        yield f"{name.replace('_', ' ')} in a step", used[name] / (2 * steps), None
+    def bulk(self, engine: Engine, batch: int, nprobe: int | None) -> float:
+        requests = self.requests(BATCHES_IN_BULK * batch, nprobe)
+        return len(requests) * self.workload.length / seconds(lambda: list(engine.run(requests)))
+
+    def single(self, engine: Engine, nprobe: int | None) -> float:
+        requests = self.requests(1, nprobe)
+        return seconds(lambda: list(engine.run(requests)), warm_ups=12, repeats=21)
+
+    def speed(self) -> Speed:
+        log("knnmt: timing")
+        bulk = {}
+        for batch in self.workload.batches:
+            with self.engine(batch) as engine:
+                bulk[batch] = self.bulk(engine, batch, self.nprobe)
+                if batch == self.workload.batches[0]:
+                    single = self.single(engine, self.nprobe)
+        return Speed(self.recall, bulk, single)
+
+    def print_profile(self, engine: Engine, count: int, steps: int) -> None:
+        requests = self.requests(count, self.nprobe)
+        events = gpu_profile.trace(lambda: list(engine.run(requests)))
+        print(
+            f"A step, of {count:,} sentences:", table(gpu_profile.summary(events, steps)), sep="\n"
+        )
+
+
+def compare(workload: Workload, profile: bool = False) -> Iterator[tuple[str, float, float | None]]:
+    """Names, figures, and the least that each should be."""
+    log(f"{workload}")
+    gc.collect()
+    queries = workload.keys(QUERIES, seed=1)
+    truth = workload.nearest(queries)
+    with tempfile.TemporaryDirectory() as folder:
+        theirs = vanilla(workload, workload.save_model(Path(folder)), queries, truth)
+        system = Ours(workload, load_model(folder, "en", "de"), queries, truth, theirs.recall)
+    ours = system.speed()
+    their_bulk, batch = max(theirs.bulk.values()), max(ours.bulk, key=ours.bulk.__getitem__)
+
+    yield "vanilla's recall", theirs.recall, None
+    yield f"our recall, nprobe {system.nprobe}", ours.recall, theirs.recall
+    for name, speed in {"vanilla's": theirs, "our": ours}.items():
+        yield from ((f"{name} tokens/s, batch {n}", rate, None) for n, rate in speed.bulk.items())
+        yield f"{name} ms for one sentence", 1000 * speed.single, None
+    yield "times vanilla in bulk", ours.bulk[batch] / their_bulk, 10
+    yield "times vanilla for one sentence", theirs.single / ours.single, 10
+
+    steps = workload.length
+    with system.engine(batch) as engine:
+        yield "default nprobe: in bulk", system.bulk(engine, batch, None) / their_bulk, None
+        if profile:
+            system.print_profile(engine, BATCHES_IN_BULK * batch, BATCHES_IN_BULK * steps)
+        yield "default nprobe: one sentence", theirs.single / system.single(engine, None), None
+        system.single(engine, system.nprobe)
+        before = cuda_module().counters()
+        requests = system.requests(1, system.nprobe)
+        alone = gpu_profile.finishes_without_python(engine, requests, 20 * ours.single)
+        yield "decodes while no Python can run (1 is yes)", alone, 1
+        for name, count in cuda_module().counters().items():
+            yield f"{name.replace('_', ' ')} in a step", (count - before[name]) / steps, None
+        if profile:
+            system.print_profile(engine, 1, steps)

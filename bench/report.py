@@ -22,6 +22,8 @@ COLUMNS = {  # field: heading and format
     "sentences_per_second": ("Sentences/s", ".1f"),
     "median_ms": ("Median ms", ".0f"),
     "wall_seconds": ("Seconds", ".2f"),
+    "calls": ("Calls", ".1f"),
+    "microseconds": ("µs", ",.1f"),
     "bleu": ("BLEU", ".1f"),
     "length_ratio": ("Length ratio", ".3f"),
     "peak_mb": ("Peak MB", ",.0f"),

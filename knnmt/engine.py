@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import os
 import threading
 from collections import deque
@@ -25,6 +26,7 @@ __all__ = ["Engine", "Force", "Hypothesis", "Job", "Search", "Trace", "available
 KEY_TYPES = ("ffn_input", "layer_output", "final")
 # A hypothesis this many nats behind the best is dropped, where shortcuts are allowed.
 _PRUNE_MARGIN = 1.5
+_MOST_AT_ONCE = 256  # requests prepared together, for which an idle device has to wait
 _PASSED_ON = ("beam", "no_repeat_ngram", "unk_penalty", "temperature", "sampling", "top_k", "top_p")
 
 
@@ -46,12 +48,15 @@ class Job:
         if isinstance(self.request, Force):
             return Trace(**self._native.trace())
         options = self.request.options
-        hypotheses = []
-        for tokens, sums in self._native.outputs():
-            scores = [after - before for before, after in zip([0, *sums], sums, strict=False)]
-            score = sums[-1] / len(tokens) ** options.length_penalty
-            hypotheses.append(Hypothesis(tokens, score, scores))
-        return sorted(hypotheses, key=lambda each: -each.score)[: options.nbest]
+        scored = [
+            (sums[-1] / len(tokens) ** options.length_penalty, tokens, sums)
+            for tokens, sums in self._native.outputs()
+        ]
+        scored.sort(key=lambda each: -each[0])
+        return [
+            Hypothesis(tokens, score, list(map(operator.sub, sums, [0, *sums])))
+            for score, tokens, sums in scored[: options.nbest]
+        ]
 
     def decoder_rows(self) -> int:
         """How many rows a finished search put through the decoder."""
@@ -127,7 +132,7 @@ class Engine:
         remaining = iter(requests)
         jobs: deque[Job] = deque()
         try:
-            while chunk := list(islice(remaining, self.window // 4)):
+            while chunk := list(islice(remaining, min(self.window // 4, _MOST_AT_ONCE))):
                 jobs += self.submit(chunk)
                 while len(jobs) > self.window:
                     yield jobs.popleft().result()

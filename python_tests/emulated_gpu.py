@@ -13,7 +13,7 @@ import pybind11
 import pytest
 
 from knnmt import devices
-from knnmt.store import gpu_index
+from knnmt.store import faiss_gpu
 
 SOURCE = Path(__file__).resolve().parent / "cuda_emulator"
 BUILD = Path(os.environ.get("KNNMT_EMULATOR_BUILD") or SOURCE.parents[1] / "build" / "emulator")
@@ -55,7 +55,7 @@ def installed_if_needed():
         patch.setitem(sys.modules, "knnmt._cuda", module)
         patch.setattr(devices, "_gpu_is_trusted", lambda: False)
         # Device memory is host memory here, so a CPU index can play the GPU's.
-        patch.setattr(gpu_index, "_clone_to_gpu", faiss.clone_index)
+        patch.setattr(faiss_gpu, "clone", faiss.clone_index)
         yield
 
 

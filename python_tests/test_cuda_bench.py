@@ -9,7 +9,7 @@ from pathlib import Path
 import emulated_gpu
 import pytest
 
-from bench import gpu, gpu_decoding
+from bench import gpu, gpu_decoding, gpu_workload
 
 
 def test_the_dense_kernel_is_checked_and_timed():
@@ -18,8 +18,10 @@ def test_the_dense_kernel_is_checked_and_timed():
 
 
 def toy_decoding():
-    gpu_decoding.SIZES["toy"] = 16, 1, 16, 1, 50
-    workload = gpu_decoding.Workload("toy", 400, 2, "IVF4,PQ4x4np", batches=(1,), place="cpu")
+    shape = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_heads": 1, "num_layers": 1}
+    gpu_workload.SIZES["toy"] = {"model_type": "t5", "vocab_size": 50, **shape}
+    gpu_decoding.QUERIES, gpu_decoding.BATCHES_IN_BULK = 16, 1
+    workload = gpu_workload.Workload("toy", 400, 2, "IVF4,PQ4x4np", batches=(1,), place="cpu")
     with emulated_gpu.installed_if_needed():
         figures = {name: value for name, value, _ in gpu_decoding.compare(workload)}
     assert all(map(math.isfinite, figures.values()))

@@ -85,6 +85,27 @@ def test_transformer_matches_numpy(cuda, name, precision, error):
             np.testing.assert_allclose(trace.log_probs, scores, atol=error)
 
 
+@pytest.mark.parametrize("beam", [3, 11, 19])  # one tile of our own kernel, two, and cuBLASLt
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {"width": 64, "heads": 2, "head_width": 64, "inner": 2120, "t5": True},
+        {"width": 40, "heads": 1, "head_width": 136, "inner": 72},
+        {"width": 32, "heads": 2, "head_width": 8, "inner": 48, "t5": True, "activation": "silu"},
+    ],
+    ids=["deep", "biased", "gated"],
+)
+def test_a_search_in_bfloat16_has_numpy_s_scores(cuda, shape, beam):
+    model = random_model(**shape)
+    source = random_ids(np.random.default_rng(0), model, beam)
+    options = Options(beam=beam, nbest=beam, exact=True, min_length=3, max_length=3)
+    (found,) = run(model, [Search(source, options)], cuda, "bfloat16")
+    assert len(found) == beam
+    for tokens, _, scores in found:
+        expected = forward(model, source, tokens)["log_probs"][range(4), tokens]
+        np.testing.assert_allclose(scores, expected, atol=0.15)
+
+
 def test_a_hundred_searches_match_the_cpu_s_as_sentences_come_and_go(
     cuda, model, memory, monkeypatch
 ):

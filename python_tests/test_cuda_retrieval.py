@@ -1,6 +1,9 @@
 """Searching stores on the GPU, against brute force. The emulator lets CPU indexes play Faiss's."""
 
+import ctypes
 import gc
+import signal
+import time
 from contextlib import closing
 
 import emulated_gpu
@@ -102,6 +105,19 @@ def test_the_default_index_finds_what_the_cpu_s_does(width, caplog):
     assert (used["faiss_searches"], used["host_searches"], caplog.text) == (1, 0, "")
 
 
+def test_lists_found_on_the_gpu_make_an_ordinary_index(tmp_path):
+    keys, queries = clustered(3000, 32), clustered(40, 32, seed=1)
+    segments = [segment_of(keys)]
+    Index.build(segments, threads=1, device="cuda").save(tmp_path)
+    gc.collect()
+    ours, usual = (
+        recall(Memory([Shard(segments, index)], Rule(8)).search(queries, 8)[2], exact)
+        for exact in [exact_distances(segments, queries)]
+        for index in (Index.load(tmp_path), Index.build(segments, threads=1))
+    )
+    assert ours >= usual - 0.03 > 0.5
+
+
 def test_the_search_goes_on_past_removed_pairs():
     keys, query = clustered(3000, 32), clustered(1, 32, seed=1)
     segments = [segment_of(keys)]
@@ -194,6 +210,39 @@ def test_decoding_puts_two_graphs_around_faiss_and_hides_excluded_pairs(cuda):
     assert results[cuda] == results["cpu"] and np.min(results[cuda][1]) >= 3 * 190
     assert used["faiss_searches"] == steps + 1 and used["waits"] <= steps + 5
     assert used["graph_launches"] > steps + 1
+
+
+@pytest.mark.parametrize("factory", [None, "IVF4,Flat", "HNSW16"])
+def test_a_search_never_waits_for_python(device, factory):
+    segments = [segment_of(clustered(600, 32))]
+    memory = Memory([Shard(segments, Index.build(segments, factory, 1))], Rule.paper(4, 20, 0.5))
+    request = Search([5, 2], Options(beam=1, min_length=20, max_length=20), memory)
+    with closing(Engine(random_model(width=32), device=device, threads=1)) as engine:
+        start = time.monotonic()
+        list(engine.run([request]))
+        enough = 0.2 + 3 * (time.monotonic() - start)
+        for _ in range(3):  # a busy machine may need longer
+            (job,) = engine.submit([request])
+            ctypes.PyDLL(None).usleep(int(enough * 1e6))  # keeps the interpreter's lock
+            if job.done():
+                return
+            enough *= 2
+    pytest.fail("the search stood still while Python's lock was held")
+
+
+def test_a_signal_still_stops_faiss_on_the_main_thread():
+    segments = [segment_of(clustered(600, 32))]
+    Index.build(segments, "IVF4,Flat", 1).finder(None)
+    means, keys = faiss.Clustering(32, 500), clustered(50_000, 32)
+    means.niter = 300
+    before = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    signal.setitimer(signal.ITIMER_VIRTUAL, 0.2)
+    try:
+        with pytest.raises((KeyboardInterrupt, RuntimeError)):
+            means.train(keys, faiss.IndexFlatL2(32))
+    finally:
+        signal.signal(signal.SIGVTALRM, before)
+    assert means.iteration_stats.size() < 100
 
 
 @pytest.mark.parametrize(("builder", "user"), [("cpu", "cuda"), ("cuda", "cpu")])

@@ -70,6 +70,10 @@ class Stream {
   virtual void linear(const LinearOp& op) = 0;
   virtual void cache(const CacheOp& op) = 0;
   virtual void attend(const AttentionOp& op) = 0;
+  virtual void cache_and_attend(const CacheOp& own, const AttentionOp& op) {
+    cache(own);
+    attend(op);
+  }
   virtual void average(const AverageOp& op) = 0;
 
   virtual void retrieve(const Memory& memory, const Query& query, const Neighbors& found) = 0;
@@ -123,9 +127,13 @@ class Scratch {
     return get();
   }
 
+  Transfer transfer_from(Stream& stream, std::span<const T> values) {
+    return {reserve(stream, values.size()), values.data(), values.size_bytes()};
+  }
+
   T* assign(Stream& stream, std::span<const T> values) {
-    reserve(stream, values.size());
-    if (!values.empty()) stream.upload(get(), values.data(), values.size_bytes());
+    const auto [to, from, bytes] = transfer_from(stream, values);
+    if (bytes) stream.upload(to, from, bytes);
     return get();
   }
 

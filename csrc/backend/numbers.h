@@ -47,8 +47,14 @@ KNNMT_PORTABLE Element narrow(float value) {
 
 template <>
 KNNMT_PORTABLE BFloat16 narrow<BFloat16>(float value) {
+#if __CUDA_ARCH__ >= 800
+  BFloat16 rounded;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(rounded.bits) : "f"(value));
+  return rounded;
+#else
   const auto bits = bit_cast<uint32_t>(value);
   return {uint16_t(value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
+#endif
 }
 
 }  // namespace knnmt

@@ -28,8 +28,9 @@ struct Row {
 struct Rows {
   const Row* data;
   int count;
+  bool independent = false;  // no row reads an entry that another of them writes
 
-  Rows slice(int first, int size) const { return {data + first, size}; }
+  Rows slice(int first, int size) const { return {data + first, size, independent}; }
 };
 
 struct EmbedOp {
@@ -52,6 +53,8 @@ struct NormWeights {
 
 enum class Activation { kNone, kRelu, kGelu, kGeluTanh, kSilu };
 enum class Write { kStore, kAdd, kMultiply };
+// Who reads an output. Unless anyone may, a device can keep it in a form that suits that reader.
+enum class Reader { kAnyone, kAttention, kNextLinear };
 
 // output (=, += or *=) activation(norm(input) * matrix^T + bias)
 struct LinearOp {
@@ -62,6 +65,7 @@ struct LinearOp {
   const NormWeights* norm = nullptr;
   Activation activation = Activation::kNone;
   Write write = Write::kStore;
+  Reader reader = Reader::kAnyone;  // kAttention: `cache` and `attend`, before the next linear
 };
 
 // One layer's place in a pool: entry e has its key at element e * stride + offset, and its value
@@ -87,7 +91,7 @@ struct AttentionOp {
   int query_stride, heads, head_width;
   CacheView cache;
   Span span;
-  float* output;                // [rows, heads * head_width]
+  float* output;                // [rows, heads * head_width], for the next linear alone
   const float* bias = nullptr;  // [heads, 2 * reach + 1] by key position - query position
   int reach = 0;
   float* mean_weights = nullptr;  // [rows, weights_stride], averaged over heads

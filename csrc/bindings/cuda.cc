@@ -24,18 +24,11 @@ std::unique_ptr<PackedMatrix> upload_matrix(py::handle weight, py::handle bias) 
   return std::make_unique<PackedMatrix>(std::span(&view, 1), Precision::kBFloat16);
 }
 
-Array<float> project(const DeviceEntries& entries, const PackedMatrix& projection, int64_t first,
-                     int count) {
-  if (!entries.has_keys || projection.inputs != entries.view.width || first < 0 || count < 1 ||
-      first + count > entries.size)
+void project(const DeviceEntries& entries, const PackedMatrix& projection,
+             const py::function& take) {
+  if (!entries.has_keys || projection.inputs != entries.view.width)
     throw std::invalid_argument("expected keys that this projection fits");
-  Array<float> projected({count, projection.outputs});
-  float* output = projected.mutable_data();
-  {
-    const Unlocked unlocked;
-    entries.project(projection, first, count, output);
-  }
-  return projected;
+  entries.project(projection, [&](int rows, uintptr_t address) { take(rows, address); });
 }
 
 Buffer upload_ids(py::handle value, const char* name, py::ssize_t size) {

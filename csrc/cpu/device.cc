@@ -93,7 +93,8 @@ class CpuStream : public Stream {
 
   void advance(ActiveBeams beams, const Candidate* candidates, int stride, int32_t* live) override {
     for (const auto& [beam, first] : std::span(beams.data, beams.count)) {
-      advance_beam(*beam, candidates + size_t(first) * stride, stride);
+      Extension ranked[2 * kMaxBeam];
+      advance_beam(*beam, candidates + size_t(first) * stride, stride, ranked);
       *live++ = beam->live;
     }
   }

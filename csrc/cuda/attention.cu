@@ -1,16 +1,19 @@
-// Attention over lists of cache entries. A warp takes one head of one row, 32 keys at a time: each
-// lane scores a key, and then the lanes split the values' columns.
+// Attention over lists of cache entries. A warp takes one head of one row. A group of its lanes
+// spans the head's columns and keeps a running softmax of every few keys; the groups merge last.
+#include <cfloat>
+
 #include "cuda/block.cuh"
 
 namespace knnmt::cuda {
 namespace {
 
-constexpr int kAttentionWarps = 4;
+// Of one head and neighbouring rows, since a sentence's hypotheses read much the same keys.
+constexpr int kAttentionWarps = 8;
 
-// One row's view of the cache. Size is how many elements may be loaded at once.
-template <class Element, int Size>
+// One head of one row, and its view of the cache.
+template <class Element>
 struct Keys {
-  __device__ Keys(const AttentionOp& op, int index) : op(op) {
+  __device__ Keys(const AttentionOp& op, int index, int head) : op(op), head(head) {
     const Row& row = op.rows.data[index];
     entries = op.span == Span::kSource ? row.source : row.history;
     count = op.span == Span::kSource ? row.source_length : row.position + 1;
@@ -18,98 +21,109 @@ struct Keys {
   }
 
   // Its value follows, a whole width later.
-  __device__ const Element* key(int i, int head) const {
-    return static_cast<const Element*>(op.cache.pool) + entries[i] * op.cache.stride +
-           op.cache.offset + head * op.head_width;
+  __device__ Element* of_entry(int32_t entry) const {
+    return static_cast<Element*>(op.cache.pool) + entry * op.cache.stride + op.cache.offset +
+           head * op.head_width;
   }
 
-  __device__ float score(const float* query, int i, int head) const {
-    const Element* own = key(i, head);
-    float sum = 0;
-#pragma unroll 8
-    for (int column = 0; column < op.head_width; column += Size) {
-      const auto part = load<Size>(own + column);
-#pragma unroll
-      for (int j = 0; j < Size; ++j) sum += query[column + j] * widen(part.values[j]);
-    }
-    if (!op.bias) return sum;
+  __device__ float bias(int i) const {
+    if (!op.bias) return 0;
     const int offset = min(max(i - position, -op.reach), op.reach);
-    return sum + op.bias[head * (2 * op.reach + 1) + op.reach + offset];
+    return op.bias[head * (2 * op.reach + 1) + op.reach + offset];
   }
 
   const AttentionOp& op;
   const int32_t* entries;
-  int count, position;
+  int head, count, position;
 };
 
-// A softmax that takes its scores a warp at a time.
-struct RunningSoftmax {
-  // Returns this lane's weight. Earlier weights must be multiplied by `decay`.
-  __device__ float add(float score) {
-    const float raised = fmaxf(top, across_warp(score, Largest()));
-    const float weight = expf(score - raised);
-    decay = expf(top - raised);
-    total = total * decay + across_warp(weight, Sum());
-    top = raised;
-    return weight;
-  }
-
-  float top = -kInfinity, total = 0, decay = 0;
-};
-
-template <class Element, int Size>
-__global__ void attend_kernel(AttendOp both) {
-  constexpr int kColumns = Size > 1 ? 2 : 1;  // of the values, for each lane
-  struct Shared {
-    alignas(16) float query[kMaxHeadWidth];
-    float sums[kMaxHeadWidth], weights[kWarp];
-    const Element* values[kWarp];
-  };
-  __shared__ Shared of_warps[kAttentionWarps];
-  Shared& shared = of_warps[warp()];
-
-  const AttentionOp op = both.attention;
-  const int row = warp_in_grid() / op.heads, head = warp_in_grid() % op.heads;
+// A group has `Lanes` lanes, and each holds `Parts` vectors of `Size` columns.
+template <class Element, int Size, int Lanes, int Parts>
+__global__ void __launch_bounds__(kAttentionWarps* kWarp) attend_kernel(AttendOp both) {
+  constexpr int kGroups = kWarp / Lanes;
+  constexpr int kAhead = Parts == 1 ? 4 : 1;  // keys that a group loads at once
+  follow_earlier_kernels();
+  const AttentionOp& op = both.attention;
+  const int row = blockIdx.x / op.heads * kAttentionWarps + warp(), head = blockIdx.x % op.heads;
   if (row >= op.rows.count) return;
-  const int width = op.heads * op.head_width, begin = head * op.head_width;
-  const Keys<Element, Size> keys(op, row);
-  for (int i = lane(); i < op.head_width; i += kWarp) {
-    shared.query[i] = op.queries[size_t(row) * op.query_stride + begin + i];
-    shared.sums[i] = 0;
-  }
-  __syncwarp();
+  const int group = lane() / Lanes, width = op.heads * op.head_width, begin = head * op.head_width;
+  const size_t own = size_t(row) * op.query_stride + begin;
+  const Keys<Element> keys(op, row, head);
+  const auto column = [&](int part) { return (part * Lanes + lane() % Lanes) * Size; };
+  const auto for_parts = [&](auto visit) {
+#pragma unroll
+    for (int part = 0; part < Parts; ++part) {
+      if (column(part) < op.head_width) visit(part, column(part));
+    }
+  };
 
-  RunningSoftmax softmax;
-  for (int first = 0; first < keys.count; first += kWarp) {
-    const int own = first + lane(), count = min(kWarp, keys.count - first);
-    const bool is_key = own < keys.count;
-    shared.weights[lane()] = softmax.add(is_key ? keys.score(shared.query, own, head) : -kInfinity);
-    // Spare lanes repeat the last key with no weight, so that the loop below runs in eights.
-    shared.values[lane()] = keys.key(min(own, keys.count - 1), head) + width;
-    __syncwarp();
-    for (int column = lane() * kColumns; column < op.head_width; column += kWarp * kColumns) {
-      float sums[kColumns] = {};
-      for (int i = 0; i < count; i += 8) {
-        Vector<Element, kColumns> parts[8];
-#pragma unroll
-        for (int j = 0; j < 8; ++j) parts[j] = load<kColumns>(shared.values[i + j] + column);
-#pragma unroll
-        for (int j = 0; j < 8 * kColumns; ++j) {
-          sums[j % kColumns] +=
-              shared.weights[i + j / kColumns] * widen(parts[j / kColumns].values[j % kColumns]);
-        }
-      }
-#pragma unroll
-      for (int j = 0; j < kColumns; ++j)
-        shared.sums[column + j] = shared.sums[column + j] * softmax.decay + sums[j];
+  Vector<float, Size> query[Parts] = {}, sums[Parts] = {};
+  for_parts([&](int part, int column) { query[part] = load<Size>(both.queries, own + column); });
+  if (both.fresh.data) {
+    Element* entry = keys.of_entry(op.rows.data[row].entry);
+    for (int half = group * width; half < 2 * width; half += kGroups * width) {
+      for_parts([&](int, int column) {
+        store(entry + half + column, convert<Element>(load<Size>(both.fresh, own + half + column)));
+      });
     }
     __syncwarp();
   }
 
-  for (int i = lane(); i < op.head_width; i += kWarp) {
-    const float value = shared.sums[i] / softmax.total;
-    op.output[size_t(row) * width + begin + i] = value;
-    put(both.packed, row, begin + i, value);
+  float top = -FLT_MAX, total = 0;  // finite, for a group that gets no key
+  for (int first = 0; first < keys.count; first += kAhead * kGroups) {
+    const auto place = [&](int i) { return first + i * kGroups + group; };
+    const Element* addresses[kAhead];
+    float scores[kAhead];
+#pragma unroll
+    for (int i = 0; i < kAhead; ++i) {
+      addresses[i] = keys.of_entry(keys.entries[min(place(i), keys.count - 1)]);
+      scores[i] = place(i) < keys.count ? keys.bias(place(i)) : -kInfinity;
+    }
+    Vector<Element, Size> key[kAhead][Parts], value[kAhead][Parts];
+#pragma unroll
+    for (int j = 0; j < kAhead * Parts; ++j) {
+      // Spare lanes repeat the last columns, which their query's zeros cancel.
+      const Element* address = addresses[j / Parts] + min(column(j % Parts), op.head_width - Size);
+      key[j / Parts][j % Parts] = load<Size>(address);
+      value[j / Parts][j % Parts] = load<Size>(address + width);
+    }
+
+    float raised = top;
+#pragma unroll
+    for (int i = 0; i < kAhead; ++i) {
+      float dot = 0;
+#pragma unroll
+      for (int j = 0; j < Parts * Size; ++j)
+        dot += query[j / Size].values[j % Size] * key[i][j / Size].wide(j % Size);
+      scores[i] += across_warp(dot, Sum(), Lanes);
+      raised = fmaxf(raised, scores[i]);
+    }
+    const float decay = __expf(top - raised);
+    top = raised;
+    total *= decay;
+#pragma unroll
+    for (int i = 0; i < kAhead; ++i) total += scores[i] = __expf(scores[i] - top);
+#pragma unroll
+    for (int j = 0; j < Parts * Size; ++j) {
+      float& sum = sums[j / Size].values[j % Size];
+      sum *= decay;
+#pragma unroll
+      for (int i = 0; i < kAhead; ++i) sum += scores[i] * value[i][j / Size].wide(j % Size);
+    }
+  }
+
+  float share = __expf(top - across_warp(top, Largest(), kWarp, Lanes));
+  share /= across_warp(share * total, Sum(), kWarp, Lanes);
+#pragma unroll
+  for (int j = 0; j < Parts * Size; ++j) {
+    float& sum = sums[j / Size].values[j % Size];
+    sum = across_warp(share * sum, Sum(), kWarp, Lanes);
+  }
+  if (group == 0) {
+    for_parts([&](int part, int column) {
+      if (!both.packed.data) store(op.output + size_t(row) * width + begin + column, sums[part]);
+      put(both.packed, row, begin + column, sums[part]);
+    });
   }
   if (head == 0) put_padding(both.packed, row, lane(), kWarp);
 }
@@ -117,45 +131,53 @@ __global__ void attend_kernel(AttendOp both) {
 // A warp takes all heads of a row in turn, so that they are summed in one order.
 template <class Element>
 __global__ void average_attention_kernel(AttendOp both) {
-  const AttentionOp op = both.attention;
+  const AttentionOp& op = both.attention;
   const int row = warp_in_grid();
   if (row >= op.rows.count) return;
-  const Keys<Element, 1> keys(op, row);
   float* mean = op.mean_weights + size_t(row) * op.weights_stride;
   for (int head = 0; head < op.heads; ++head) {
-    const float* query = op.queries + size_t(row) * op.query_stride + head * op.head_width;
-    RunningSoftmax softmax;
-    for (int i = lane(); i < round_up(keys.count, kWarp); i += kWarp)
-      softmax.add(i < keys.count ? keys.score(query, i, head) : -kInfinity);
-    for (int i = lane(); i < keys.count; i += kWarp) {
-      const float weight = expf(keys.score(query, i, head) - softmax.top) / softmax.total;
-      mean[i] = (head ? mean[i] : 0) + weight / op.heads;
-    }
+    const Keys<Element> keys(op, row, head);
+    const size_t query = size_t(row) * op.query_stride + head * op.head_width;
+    const auto score = [&](int i) {
+      const Element* key = keys.of_entry(keys.entries[i]);
+      float sum = keys.bias(i);
+      for (int column = 0; column < op.head_width; ++column)
+        sum += load<1>(both.queries, query + column).values[0] * widen(key[column]);
+      return sum;
+    };
+    float log_total = -kInfinity;
+    for (int i = lane(); i < keys.count; i += kWarp) log_total = log_add(log_total, score(i));
+    log_total = across_warp(log_total, [](float a, float b) { return log_add(a, b); });
+    for (int i = lane(); i < keys.count; i += kWarp)
+      mean[i] = (head ? mean[i] : 0) + expf(score(i) - log_total) / op.heads;
   }
 }
 
 using AttentionKernel = void (*)(AttendOp);
 
 template <class Element>
-AttentionKernel widest_kernel(const AttentionOp& op) {
+AttentionKernel fitting_kernel(const AttentionOp& op) {
   constexpr int kSize = 16 / sizeof(Element);
-  if ((op.head_width | op.cache.stride | op.cache.offset) % kSize) return attend_kernel<Element, 1>;
-  return attend_kernel<Element, kSize>;
+  if ((op.head_width | op.query_stride | op.cache.stride | op.cache.offset) % kSize == 0) {
+    if (op.head_width <= 8 * kSize) return attend_kernel<Element, kSize, 8, 1>;
+    if (op.head_width <= kWarp * kSize) return attend_kernel<Element, kSize, kWarp, 1>;
+  }
+  return attend_kernel<Element, 1, kWarp, kMaxHeadWidth / kWarp>;
 }
 
 }  // namespace
 
 Launch<AttendOp> attend(const AttendOp& op) {
   const AttentionOp& own = op.attention;
-  return {op.packed.precision == Precision::kFloat32 ? widest_kernel<float>(own)
-                                                     : widest_kernel<BFloat16>(own),
-          dim3(pieces(size_t(own.rows.count) * own.heads, kAttentionWarps)),
-          kAttentionWarps * kWarp, op};
+  return {op.precision == Precision::kFloat32 ? fitting_kernel<float>(own)
+                                              : fitting_kernel<BFloat16>(own),
+          dim3(pieces(own.rows.count, kAttentionWarps) * own.heads), kAttentionWarps * kWarp, op,
+          Start::kEarly};
 }
 
 Launch<AttendOp> average_attention(const AttendOp& op) {
   AttentionKernel kernel = average_attention_kernel<float>;
-  if (op.packed.precision == Precision::kBFloat16) kernel = average_attention_kernel<BFloat16>;
+  if (op.precision == Precision::kBFloat16) kernel = average_attention_kernel<BFloat16>;
   return {kernel, dim3(pieces(op.attention.rows.count, kAttentionWarps)), kAttentionWarps * kWarp,
           op};
 }

@@ -8,6 +8,7 @@ namespace {
 constexpr int kListingWarps = 8;
 
 __global__ void list_rows_kernel(ListRowsOp op) {
+  follow_earlier_kernels();
   const ActiveBeam active = op.beams.data[blockIdx.x];
   for (int i = warp(); i < active.beam->live; i += kListingWarps) {
     const int row = active.first_row + i;
@@ -17,19 +18,22 @@ __global__ void list_rows_kernel(ListRowsOp op) {
 
 // One thread each: searches in one warp would take different branches, and so run in turn.
 __global__ void advance_kernel(AdvanceOp op) {
+  __shared__ Extension ranked[2 * kMaxBeam];
+  follow_earlier_kernels();
   const ActiveBeam active = op.beams.data[blockIdx.x];
-  advance_beam(*active.beam, op.candidates + size_t(active.first_row) * op.stride, op.stride);
+  advance_beam(*active.beam, op.candidates + size_t(active.first_row) * op.stride, op.stride,
+               ranked);
   op.live[blockIdx.x] = active.beam->live;
 }
 
 }  // namespace
 
 Launch<ListRowsOp> list_rows(const ListRowsOp& op) {
-  return {list_rows_kernel, dim3(op.beams.count), kListingWarps * kWarp, op};
+  return {list_rows_kernel, dim3(op.beams.count), kListingWarps * kWarp, op, Start::kEarly};
 }
 
 Launch<AdvanceOp> advance(const AdvanceOp& op) {
-  return {advance_kernel, dim3(op.beams.count), 1, op};
+  return {advance_kernel, dim3(op.beams.count), 1, op, Start::kEarly};
 }
 
 }  // namespace knnmt::cuda

@@ -47,14 +47,18 @@ struct Scores {
   int size, head, vectors;
 };
 
-// A slice's best score, and if `Sums` the sum of exp((score - best) * scale).
+// A slice's best and second best scores, and if `Sums` the sum of exp((score - best) * scale).
 template <bool Sums>
 struct SliceSummary {
   template <class Element, int Size>
   __device__ void add(int first, const Vector<Element, Size>& part, float scale) {
     float top = -kInfinity;
 #pragma unroll
-    for (int i = 0; i < Size; ++i) top = fmaxf(top, widen(part.values[i]));
+    for (int i = 0; i < Size; ++i) {
+      second = fmaxf(second, fminf(top, widen(part.values[i])));
+      top = fmaxf(top, widen(part.values[i]));
+    }
+    second = fmaxf(second, fminf(top, best.log_prob));
     if (top > best.log_prob) {
       if (Sums) sum *= __expf((best.log_prob - top) * scale);
 #pragma unroll
@@ -69,7 +73,7 @@ struct SliceSummary {
   }
 
   Candidate best = no_candidate();
-  float sum = 0;
+  float second = -kInfinity, sum = 0;
 };
 
 template <bool Sums, class Element>
@@ -80,37 +84,45 @@ __device__ inline SliceSummary<Sums> summarize(const Scores<Element>& scores, fl
 }
 
 // Lists a row's best `count` scores that are `allowed`, best first, through put(place, candidate);
-// places that are left get `no_candidate`. One whole warp calls it, and `heads` starts as each
-// slice's best. Only the slice that has just won is read again.
+// places that are left get `no_candidate`. One whole warp calls it. `heads` starts as each slice's
+// best, and `seconds` holds its second best score. A slice that has won is known by a bound alone,
+// and is read again only if that bound would win.
 template <class Allowed, class Put>
-__device__ inline void list_best(const Scores<float>& scores, Candidate* heads, int count,
-                                 const Allowed& allowed, const Put& put) {
+__device__ inline void list_best(const Scores<float>& scores, Candidate* heads,
+                                 const float* seconds, int count, const Allowed& allowed,
+                                 const Put& put) {
   int listed = 0;
+  Candidate previous = no_candidate();
   while (listed < count) {
     Candidate own = no_candidate();
     int slice = 0;
+#pragma unroll 8
     for (unsigned i = lane(); i < blockDim.x; i += kWarp) {
       if (outranks(heads[i], own)) own = heads[i], slice = i;
     }
     const Candidate winner = across_warp(own, Largest());
-    if (winner.token < 0) break;
-    const int owner = __ffs(__ballot_sync(kWholeWarp, own.token == winner.token)) - 1;
-    slice = __shfl_sync(kWholeWarp, slice, owner);
-
+    if (!(winner.log_prob > -kInfinity)) break;
+    const bool owns = own.token == winner.token;  // no other lane reads that slice's head
+    if (winner.token >= 0) {
+      // A negative token marks a bound and names its slice. It wins a tie, as it must.
+      if (owns) heads[slice] = {fminf(seconds[slice], winner.log_prob), -2 - slice};
+      previous = winner;
+      if (!allowed(winner.token)) continue;
+      if (lane() == 0) put(listed, winner);
+      ++listed;
+      continue;
+    }
     Candidate next = no_candidate();
     const auto consider = [&](int first, auto part) {
 #pragma unroll
       for (int i = 0; i < int(sizeof part / sizeof(float)); ++i) {
         const Candidate candidate{part.values[i], first + i};
-        if (outranks(winner, candidate) && outranks(candidate, next)) next = candidate;
+        if (outranks(previous, candidate) && outranks(candidate, next)) next = candidate;
       }
     };
-    scores.for_slice(slice, consider, lane(), kWarp);
+    scores.for_slice(-2 - winner.token, consider, lane(), kWarp);
     next = across_warp(next, Largest());
-    if (lane() == owner) heads[slice] = next;  // no other lane reads it
-    if (!allowed(winner.token)) continue;
-    if (lane() == 0) put(listed, winner);
-    ++listed;
+    if (owns) heads[slice] = next;
   }
   for (int i = listed + lane(); i < count; i += kWarp) put(i, no_candidate());
 }

@@ -18,8 +18,8 @@ struct CublasLt {
   using Object = void*;
 
   static constexpr Status kSuccess = 0, kAllocationFailed = 3;
-  static constexpr int kCompute32F = 68, kTranspose = 1;
-  static constexpr int kTransposeA = 3;                          // an attribute of a product
+  static constexpr int kCompute32F = 68, kTranspose = 1, kRelu = 2;
+  static constexpr int kTransposeA = 3, kEpilogue = 7;           // attributes of a product
   static constexpr int kMaxWorkspace = 1, kMinAlignmentOfA = 5;  // preferences; B, C and D follow
 
   struct Choice {

@@ -75,15 +75,25 @@ void CudaStream::normalize(const NormWeights& norm, const float* input, int rows
   queue.push(cuda::normalize({norm, input, rows, output, packed}));
 }
 
-void CudaStream::attend(const AttentionOp& op) {
+void CudaStream::cache(const CacheOp& op) {
+  queue.push(cuda::cache({op, multiplier_.find(op.input)}, precision_));
+}
+
+void CudaStream::cache_and_attend(const CacheOp& own, const AttentionOp& op) {
+  if (!op.rows.independent) return Stream::cache_and_attend(own, op);
+  attend(op, multiplier_.find(own.input));
+}
+
+void CudaStream::attend(const AttentionOp& op, Activations fresh) {
   if (op.head_width > kMaxHeadWidth) {
     throw DeviceError("On the GPU, attention heads may be up to " + std::to_string(kMaxHeadWidth) +
                       " wide, and this model's are " + std::to_string(op.head_width) +
                       ". Use the device cpu.");
   }
-  if (op.mean_weights) queue.push(average_attention({op, {.precision = precision_}}));
-  const int width = op.heads * op.head_width;
-  queue.push(cuda::attend({op, multiplier_.offer(op.output, op.rows.count, width, precision_)}));
+  AttendOp both{op, precision_, multiplier_.find(op.queries), fresh, {}};
+  if (op.mean_weights) queue.push(average_attention(both));
+  both.packed = multiplier_.offer(op.output, op.rows.count, op.heads * op.head_width, precision_);
+  queue.push(cuda::attend(both));
 }
 
 void CudaStream::retrieve(const Memory& memory, const Query& query, const Neighbors& found) {

@@ -20,8 +20,9 @@ class CudaStream : public Stream {
   void embed(const EmbedOp& op) override { queue.push(cuda::embed(op)); }
   void normalize(const NormWeights& norm, const float* input, int rows, float* output) override;
   void linear(const LinearOp& op) override { multiplier_.linear(op); }
-  void cache(const CacheOp& op) override { queue.push(cuda::cache(op, precision_)); }
-  void attend(const AttentionOp& op) override;
+  void cache(const CacheOp& op) override;
+  void attend(const AttentionOp& op) override { attend(op, {}); }
+  void cache_and_attend(const CacheOp& own, const AttentionOp& op) override;
   void average(const AverageOp& op) override { queue.push(cuda::average(op)); }
 
   void retrieve(const Memory& memory, const Query& query, const Neighbors& found) override;
@@ -37,6 +38,8 @@ class CudaStream : public Stream {
   Queue queue;
 
  private:
+  void attend(const AttentionOp& op, Activations fresh);
+
   Precision precision_;
   Multiplier multiplier_{*this, queue};
   Retriever retriever_{*this, queue};

@@ -13,8 +13,7 @@ struct Softmax {
                      bool normalized = false)
       : logits(data, vocabulary), scale(1 / temperature) {
     if (normalized) return;
-    const auto own = summarize<true>(logits, scale);
-    own_best = own.best;
+    own = summarize<true>(logits, scale);
     best = across_block(own.best, Largest());
     const float sum = own.sum * __expf((own.best.log_prob - best.log_prob) * scale);
     log_total = best.log_prob * scale + logf(across_block(sum, Sum()));
@@ -47,7 +46,8 @@ struct Softmax {
 
   Scores<Element> logits;
   float scale, log_total = 0;
-  Candidate best = no_candidate(), own_best = no_candidate();  // logits: the row's and the slice's
+  Candidate best = no_candidate();  // a logit
+  SliceSummary<true> own;           // this thread's
 };
 
 // The neighbours' side, in shared memory.
@@ -82,10 +82,11 @@ struct Votes {
       const int32_t token = tokens[i];
       bool is_first = token >= 0;
       float sum = 0;
+#pragma unroll 8
       for (int j = 0; j < k; ++j) {
-        if (tokens[j] != token) continue;
-        sum += shares[j];
-        is_first &= j >= i;
+        const bool same = tokens[j] == token;
+        sum += same ? shares[j] : 0;
+        is_first &= !same || j >= i;
       }
       voted[i] = is_first ? Candidate{interpolate(mix.weight, sum / total, log_probs[i]), token}
                           : no_candidate();
@@ -95,10 +96,10 @@ struct Votes {
 
   // The place of a token's first neighbour, or -1.
   __device__ int find(int k, int32_t token) const {
-    for (int i = 0; i < k; ++i) {
-      if (tokens[i] == token) return i;
-    }
-    return -1;
+    int place = -1;
+#pragma unroll 8
+    for (int i = k - 1; i >= 0; --i) place = tokens[i] == token ? i : place;
+    return place;
   }
 
   float distances[kMaxNeighbors], log_probs[kMaxNeighbors], shares[kMaxNeighbors];

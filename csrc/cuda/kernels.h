@@ -4,11 +4,22 @@
 
 #include <cuda_runtime.h>
 
+#include <cstdlib>
+inline int knob(const char* name, int usual) {
+  const char* v = getenv(name);
+  return v ? atoi(v) : usual;
+}  // KNOB
+
 #include "backend/backend.h"
+#include "backend/numbers.h"
 #include "retrieval/dense.h"
 #include "retrieval/memory.h"
 
 namespace knnmt::cuda {
+
+// An early kernel may be started while the one before it runs, which hides the time that starting
+// takes. It must call `follow_earlier_kernels` before it touches what others use, or ends.
+enum class Start { kInTurn, kEarly };
 
 template <class Op>
 struct Launch {
@@ -16,7 +27,11 @@ struct Launch {
   dim3 blocks;
   int threads;
   Op op;
+  Start start = Start::kInTurn;
 };
+
+// Whether this GPU, with the code that was built for it, has early starts.
+bool kernels_start_early();
 
 // Of matrices, their inputs, and the caches. Sums and all other values are float32.
 enum class Precision { kFloat32, kBFloat16 };
@@ -38,6 +53,12 @@ struct PackedRows {
   Precision precision = Precision::kFloat32;
 };
 
+// A product's output, which is bfloat16 if only attention reads it.
+struct Activations {
+  const void* data = nullptr;
+  Precision precision = Precision::kFloat32;
+};
+
 struct NormalizeOp {
   NormWeights norm;  // without a gain, rows are only packed
   const float* input;
@@ -48,17 +69,37 @@ struct NormalizeOp {
 
 // output (=, += or *=) activation(product)
 struct FinishOp {
-  const float* product;  // [rows, product_stride]; may be the output
+  const float* product;  // [rows, product_stride]
   int rows, width, product_stride;
   Activation activation;
   Write write;
-  float* output;  // [rows, width]
-  PackedRows packed;
+  float* output;      // [rows, width]
+  PackedRows packed;  // if wanted, it is written instead
+};
+
+// A whole linear layer, for so few rows that its time goes into launching and reading weights.
+struct FewRowsOp {
+  const BFloat16* weights;  // [outputs, depth]
+  int outputs, inputs, depth;
+  NormWeights norm;  // none without a gain
+  const float* input;
+  int rows;
+  Activation activation;
+  Write write;
+  float* output;
+};
+
+struct StoreOp {
+  CacheOp cache;
+  Activations input;  // in place of the op's own
 };
 
 struct AttendOp {
   AttentionOp attention;
-  PackedRows packed;  // its precision is the cache's too
+  Precision precision;  // the cache's
+  Activations queries;  // in place of the op's own
+  Activations fresh;    // if any, each row's key and value, to be cached first; spaced as queries
+  PackedRows packed;    // if wanted, it is written instead of the output
 };
 
 // Both ends, and the list itself, are memory that the device can address.
@@ -150,7 +191,8 @@ Launch<TransferOp> transfer(const Transfer* transfers, int count, size_t most_by
 Launch<EmbedOp> embed(const EmbedOp& op);
 Launch<NormalizeOp> normalize(const NormalizeOp& op);
 Launch<FinishOp> finish(const FinishOp& op);
-Launch<CacheOp> cache(const CacheOp& op, Precision precision);
+Launch<FewRowsOp> multiply_few_rows(const FewRowsOp& op);
+Launch<StoreOp> cache(const StoreOp& op, Precision precision);
 Launch<AttendOp> attend(const AttendOp& op);
 Launch<AttendOp> average_attention(const AttendOp& op);
 

@@ -12,6 +12,7 @@ namespace {
 constexpr int kFaissMostCandidates = 2048;
 constexpr size_t kMostScores = 1 << 26;  // bounds the memory of a scan
 constexpr int kRowsPerThread = 8;
+constexpr int64_t kProjectedAtOnce = 1 << 18;
 
 std::mutex faiss_mutex;  // a GPU index takes one search at a time
 
@@ -37,15 +38,20 @@ DeviceEntries::DeviceEntries(std::vector<Segment> segments, int width) {
   move(view.segments, segments.size());
 }
 
-void DeviceEntries::project(const Matrix& projection, int64_t first, int count,
-                            float* output) const {
+void DeviceEntries::project(const Matrix& projection,
+                            const std::function<void(int, uintptr_t)>& take) const {
   CudaStream stream(Precision::kBFloat16);
   Scratch<float> keys, projected;
-  const size_t values = size_t(count) * projection.outputs;
-  stream.queue.push(
-      read_keys({view, first, count, keys.reserve(stream, size_t(count) * view.width)}));
-  stream.linear({&projection, keys.get(), count, projected.reserve(stream, values)});
-  stream.download(output, projected.get(), values * sizeof(float));
+  for (int64_t first = 0; first < size; first += kProjectedAtOnce) {
+    const int count = std::min(kProjectedAtOnce, size - first);
+    stream.queue.push(
+        read_keys({view, first, count, keys.reserve(stream, size_t(count) * view.width)}));
+    stream.linear({&projection, keys.get(), count,
+                   projected.reserve(stream, size_t(count) * projection.outputs)});
+    stream.queue.wait();
+    take(count, uintptr_t(projected.get()));
+    check(cudaStreamSynchronize(faiss_stream()), "fill an index");
+  }
 }
 
 cudaStream_t faiss_stream() {

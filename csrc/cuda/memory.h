@@ -1,6 +1,7 @@
 // A memory whose shards lie on the device, or on the host where they do not fit.
 #pragma once
 
+#include <functional>
 #include <optional>
 
 #include "cuda/matrix.h"
@@ -13,8 +14,9 @@ class DeviceEntries {
  public:
   DeviceEntries(std::vector<Segment> segments, int width);
 
-  // Writes projection * key for entries [first, first + count) to the host.
-  void project(const Matrix& projection, int64_t first, int count, float* output) const;
+  // Calls take(rows, device address) with projection * key for each block of entries in turn.
+  // `take` may leave work that reads them on Faiss's stream.
+  void project(const Matrix& projection, const std::function<void(int, uintptr_t)>& take) const;
 
   Entries view{};
   int64_t size = 0;

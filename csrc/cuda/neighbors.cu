@@ -7,8 +7,7 @@ namespace {
 
 constexpr int kProposeThreads = 256;
 constexpr int kNeighborThreads = 128;
-
-dim3 warp_blocks(size_t warps) { return dim3(pieces(warps, kNeighborThreads / kWarp)); }
+constexpr int kMeasuringLanes = 8;  // for each candidate
 
 struct Place {
   const Segment* segment;  // null for an id that the shard does not have
@@ -40,13 +39,17 @@ __device__ bool is_usable(const Entries& entries, Place place) {
 
 __global__ void __launch_bounds__(kProposeThreads) propose_kernel(ProposeOp op) {
   __shared__ Candidate heads[kProposeThreads];
+  __shared__ float seconds[kProposeThreads];
+  follow_earlier_kernels();
   const size_t row = blockIdx.x;
   const Scores<float> scores(op.scores + row * op.size, op.size);
-  heads[threadIdx.x] = summarize<false>(scores).best;
+  const auto own = summarize<false>(scores);
+  heads[threadIdx.x] = own.best;
+  seconds[threadIdx.x] = own.second;
   __syncthreads();
   if (warp() != 0) return;
   list_best(
-      scores, heads, op.count,
+      scores, heads, seconds, op.count,
       [&](int id) { return is_usable(op.entries, locate(op.entries, id)); },
       [&](int place, Candidate candidate) { op.ids[row * op.count + place] = candidate.token; });
 }
@@ -54,8 +57,8 @@ __global__ void __launch_bounds__(kProposeThreads) propose_kernel(ProposeOp op) 
 template <int Size, class Key>
 __device__ float partial_distance(const float* query, const Key* key, float scale, int width) {
   float sum = 0;
-#pragma unroll 4
-  for (int i = lane() * Size; i < width; i += kWarp * Size) {
+#pragma unroll 8
+  for (int i = lane() % kMeasuringLanes * Size; i < width; i += kMeasuringLanes * Size) {
     const auto own = load<Size>(query + i);
     const auto other = load<Size>(key + i);
 #pragma unroll
@@ -68,33 +71,38 @@ __device__ float partial_distance(const float* query, const Key* key, float scal
 }
 
 template <class Key>
-__device__ float squared_distance(const float* query, const Key* key, float scale, int width) {
-  return across_warp(width % 4 ? partial_distance<1>(query, key, scale, width)
-                               : partial_distance<4>(query, key, scale, width),
-                     Sum());
+__device__ float own_distance(const float* query, const Key* key, float scale, int width) {
+  constexpr int kSize = sizeof(Key) == 1 ? 8 : 4;
+  return width % kSize ? partial_distance<1>(query, key, scale, width)
+                       : partial_distance<kSize>(query, key, scale, width);
 }
 
-// A warp for each candidate.
 __global__ void measure_kernel(MeasureOp op) {
-  const int own = warp_in_grid(), width = op.entries.width;
+  follow_earlier_kernels();
+  const size_t own = (size_t(blockIdx.x) * kNeighborThreads + threadIdx.x) / kMeasuringLanes;
   const size_t row = own / op.count, slot = own % op.count;
-  if (row >= size_t(op.rows)) return;
-  const int64_t id = op.ids[own];
+  const int width = op.entries.width;
+  const bool wanted = row < size_t(op.rows), leads = lane() % kMeasuringLanes == 0;
+  const int64_t id = wanted ? op.ids[own] : -1;
   const Place place = locate(op.entries, id);
-  Hit hit{kInfinity, -1, -1};
+  Hit hit{0, -1, op.entries.first + id};
   if (is_usable(op.entries, place)) {
     const Segment segment = *place.segment;
     const float* query = op.queries + row * width;
-    const int32_t token = segment.values[place.index];
     const int64_t first = place.index * width;
-    const float distance =
-        segment.int8_keys
-            ? squared_distance(query, segment.int8_keys + first, segment.scales[place.index], width)
-        : segment.float_keys ? squared_distance(query, segment.float_keys + first, 1, width)
-                             : fmaxf(op.estimates[own], 0);
-    if (distance < kInfinity && token >= 0) hit = {distance, token, op.entries.first + id};
+    hit.token = segment.values[place.index];
+    if (segment.int8_keys) {
+      hit.distance =
+          own_distance(query, segment.int8_keys + first, segment.scales[place.index], width);
+    } else if (segment.float_keys) {
+      hit.distance = own_distance(query, segment.float_keys + first, 1, width);
+    } else if (leads) {
+      hit.distance = fmaxf(op.estimates[own], 0);
+    }
   }
-  if (lane() == 0) op.hits[slot * op.rows + row] = hit;
+  hit.distance = across_warp(hit.distance, Sum(), kMeasuringLanes);
+  if (!(hit.distance < kInfinity) || hit.token < 0) hit = {kInfinity, -1, -1};
+  if (wanted && leads) op.hits[slot * op.rows + row] = hit;
 }
 
 __global__ void shortfall_kernel(ShortfallOp op) {
@@ -135,6 +143,7 @@ __global__ void emphasize_kernel(EmphasizeOp op) {
 
 // A hit's place is the number of hits that come before it.
 __global__ void keep_nearest_kernel(KeepNearestOp op) {
+  follow_earlier_kernels();
   const size_t row = blockIdx.x, first = row * op.found.stride;
   const auto write = [&](int place, const Hit& hit) {
     op.found.distances[first + place] = hit.distance;
@@ -168,15 +177,18 @@ __global__ void read_keys_kernel(ReadKeysOp op) {
 }  // namespace
 
 Launch<ProposeOp> propose(const ProposeOp& op) {
-  return {propose_kernel, dim3(op.rows), kProposeThreads, op};
+  return {propose_kernel, dim3(op.rows), kProposeThreads, op, Start::kEarly};
 }
 
 Launch<MeasureOp> measure(const MeasureOp& op) {
-  return {measure_kernel, warp_blocks(size_t(op.rows) * op.count), kNeighborThreads, op};
+  return {measure_kernel,
+          dim3(pieces(size_t(op.rows) * op.count, kNeighborThreads / kMeasuringLanes)),
+          kNeighborThreads, op, Start::kEarly};
 }
 
 Launch<ShortfallOp> find_shortfall(const ShortfallOp& op) {
-  return {shortfall_kernel, warp_blocks(op.measured.rows), kNeighborThreads, op};
+  return {shortfall_kernel, dim3(pieces(op.measured.rows, kNeighborThreads / kWarp)),
+          kNeighborThreads, op};
 }
 
 Launch<EmphasizeOp> emphasize(const EmphasizeOp& op) {
@@ -184,7 +196,7 @@ Launch<EmphasizeOp> emphasize(const EmphasizeOp& op) {
 }
 
 Launch<KeepNearestOp> keep_nearest(const KeepNearestOp& op) {
-  return {keep_nearest_kernel, dim3(op.rows), kNeighborThreads, op};
+  return {keep_nearest_kernel, dim3(op.rows), kNeighborThreads, op, Start::kEarly};
 }
 
 Launch<ReadKeysOp> read_keys(const ReadKeysOp& op) {

@@ -1,5 +1,5 @@
 // Kernels that treat each row by itself: copies, embeddings, norms and activations.
-#include "cuda/block.cuh"
+#include "cuda/layer.cuh"
 
 namespace knnmt::cuda {
 namespace {
@@ -29,7 +29,8 @@ __device__ void copy_words(const Transfer& transfer) {
 }
 
 __global__ void transfer_kernel(TransferOp op) {
-  const Transfer transfer = op.transfers[blockIdx.x];
+  const Transfer transfer = op.transfers[blockIdx.x];  // the host wrote it
+  follow_earlier_kernels();
   const size_t bits = uintptr_t(transfer.to) | uintptr_t(transfer.from) | transfer.bytes;
   if (bits % 16 == 0) {
     copy_words<Vector<uint32_t, 4>>(transfer);
@@ -41,6 +42,7 @@ __global__ void transfer_kernel(TransferOp op) {
 }
 
 __global__ void embed_kernel(EmbedOp op) {
+  follow_earlier_kernels();
   const Row& row = op.rows.data[blockIdx.x];
   const size_t token = row.token < op.vocabulary ? row.token : op.unknown, width = op.width;
   const float* position = op.positions ? op.positions + row.position * width : nullptr;
@@ -50,91 +52,97 @@ __global__ void embed_kernel(EmbedOp op) {
   });
 }
 
+// A warp for each row.
+template <int Size>
 __global__ void normalize_kernel(NormalizeOp op) {
-  const NormWeights& norm = op.norm;
-  const size_t row = blockIdx.x;
-  const float* input = op.input + row * norm.width;
-  float mean = 0, scale = 1;
-  if (norm.centered) {
-    for (int i = threadIdx.x; i < norm.width; i += kRowThreads) mean += input[i];
-    mean = across_block(mean, Sum()) / norm.width;
+  follow_earlier_kernels();
+  const size_t row = warp_in_grid(), first = row * op.norm.width;
+  if (row >= size_t(op.rows)) return;
+  const RowNorm norm = RowNorm::of<Size>(op.norm, op.input + first);
+#pragma unroll 4
+  for (int column = lane() * Size; column < op.norm.width; column += kWarp * Size) {
+    const auto part = norm.apply(op.norm, column, load<Size>(op.input + first + column));
+    if (op.output) store(op.output + first + column, part);
+    put(op.packed, row, column, part);
   }
-  if (norm.gain) {
-    float squares = 0;
-    for (int i = threadIdx.x; i < norm.width; i += kRowThreads)
-      squares += (input[i] - mean) * (input[i] - mean);
-    scale = 1 / sqrtf(across_block(squares, Sum()) / norm.width + norm.epsilon);
-  }
-  for (int i = threadIdx.x; i < norm.width; i += kRowThreads) {
-    float value = input[i];
-    if (norm.gain) value = (value - mean) * scale * norm.gain[i];
-    if (norm.bias) value += norm.bias[i];
-    if (op.output) op.output[row * norm.width + i] = value;
-    put(op.packed, row, i, value);
-  }
-  put_padding(op.packed, row, threadIdx.x, kRowThreads);
-}
-
-__device__ float activate(Activation activation, float x) {
-  switch (activation) {
-    case Activation::kRelu:
-      return fmaxf(x, 0);
-    case Activation::kGelu:
-      return 0.5f * x * (1 + erff(0.707106781f * x));
-    case Activation::kGeluTanh:  // (1 + tanh(y)) / 2 = sigmoid(2y)
-      return x * sigmoid(1.59576912f * x * (1 + 0.044715f * x * x));
-    case Activation::kSilu:
-      return x * sigmoid(x);
-    default:
-      return x;
-  }
+  put_padding(op.packed, row, lane(), kWarp);
 }
 
 __global__ void finish_kernel(FinishOp op) {
+  follow_earlier_kernels();
   const size_t row = blockIdx.x;
   float* output = op.output + row * op.width;
   for_own_columns(op.width, [&](int i) {
-    float value = activate(op.activation, op.product[row * op.product_stride + i]);
-    if (op.write == Write::kAdd) value += output[i];
-    if (op.write == Write::kMultiply) value *= output[i];
-    output[i] = value;
-    put(op.packed, row, i, value);
+    const float old = op.write == Write::kStore ? 0 : output[i];
+    const float product = op.product[row * op.product_stride + i];
+    const float value = written(op.write, old, activate(op.activation, product));
+    if (!op.packed.data) output[i] = value;
+    put<1>(op.packed, row, i, {value});
   });
   if (blockIdx.y == 0) put_padding(op.packed, row, threadIdx.x, kRowThreads);
 }
 
-template <class Element>
-__global__ void cache_kernel(CacheOp op) {
-  const float* input = op.input + size_t(blockIdx.x) * op.input_stride;
+template <class Element, int Size>
+__global__ void cache_kernel(StoreOp both) {
+  follow_earlier_kernels();
+  const CacheOp& op = both.cache;
+  const size_t first = size_t(blockIdx.x) * op.input_stride;
   Element* entry = static_cast<Element*>(op.cache.pool) +
                    op.rows.data[blockIdx.x].entry * op.cache.stride + op.cache.offset;
-  for_own_columns(op.width, [&](int i) { entry[i] = narrow<Element>(input[i]); });
+  for_own_columns(op.width / Size, [&](int i) {
+    store(entry + i * Size, convert<Element>(load<Size>(both.input, first + i * Size)));
+  });
+}
+
+template <int Size>
+Launch<StoreOp> cache_by(const StoreOp& op, Precision precision) {
+  void (*kernel)(StoreOp) = cache_kernel<float, Size>;
+  if (precision == Precision::kBFloat16) kernel = cache_kernel<BFloat16, Size>;
+  return {kernel, row_blocks(op.cache.rows.count, op.cache.width / Size), kRowThreads, op,
+          Start::kEarly};
 }
 
 }  // namespace
 
+bool kernels_start_early() {
+  static const bool supported = [] {
+    cudaFuncAttributes built{};
+    // Graphs hold early starts from CUDA 12.3 on.
+    return CUDART_VERSION >= 12030 && cudaFuncGetAttributes(&built, embed_kernel) == cudaSuccess &&
+           built.ptxVersion >= 90;
+  }();
+  return supported;
+}
+
 Launch<TransferOp> transfer(const Transfer* transfers, int count, size_t most_bytes) {
   // Each word crosses the bus by itself, so many must be under way at once.
   const unsigned spread = pieces(most_bytes + 1, 8 * kRowThreads);
-  return {transfer_kernel, dim3(count, spread < 512 ? spread : 512), kRowThreads, {transfers}};
+  return {transfer_kernel,
+          dim3(count, spread < 512 ? spread : 512),
+          kRowThreads,
+          {transfers},
+          Start::kEarly};
 }
 
 Launch<EmbedOp> embed(const EmbedOp& op) {
-  return {embed_kernel, row_blocks(op.rows.count, op.width), kRowThreads, op};
+  return {embed_kernel, row_blocks(op.rows.count, op.width), kRowThreads, op, Start::kEarly};
 }
 
 Launch<NormalizeOp> normalize(const NormalizeOp& op) {
-  return {normalize_kernel, dim3(op.rows), kRowThreads, op};
+  void (*kernel)(NormalizeOp) = normalize_kernel<4>;
+  if (op.norm.width % 4) kernel = normalize_kernel<1>;
+  return {kernel, dim3(pieces(op.rows, kRowThreads / kWarp)), kRowThreads, op, Start::kEarly};
 }
 
 Launch<FinishOp> finish(const FinishOp& op) {
-  return {finish_kernel, row_blocks(op.rows, op.width), kRowThreads, op};
+  return {finish_kernel, row_blocks(op.rows, op.width), kRowThreads, op, Start::kEarly};
 }
 
-Launch<CacheOp> cache(const CacheOp& op, Precision precision) {
-  void (*kernel)(CacheOp) = cache_kernel<float>;
-  if (precision == Precision::kBFloat16) kernel = cache_kernel<BFloat16>;
-  return {kernel, row_blocks(op.rows.count, op.width), kRowThreads, op};
+Launch<StoreOp> cache(const StoreOp& op, Precision precision) {
+  const CacheOp& own = op.cache;
+  const bool aligned =
+      (own.width | own.input_stride | own.cache.stride | own.cache.offset) % 8 == 0;
+  return aligned ? cache_by<8>(op, precision) : cache_by<1>(op, precision);
 }
 
 }  // namespace knnmt::cuda

@@ -39,6 +39,12 @@ void start(const Launch<Op>& launch, cudaStream_t stream) {
   config.gridDim = launch.blocks;
   config.blockDim = dim3(launch.threads);
   config.stream = stream;
+  cudaLaunchAttribute early{};
+  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  early.val.programmaticStreamSerializationAllowed = 1;
+  config.attrs = &early;
+  config.numAttrs = launch.start == Start::kEarly && kernels_start_early();
+  if (!knob("X_EARLY", 1)) config.numAttrs = 0;  // KNOB
   check(cudaLaunchKernelEx(&config, launch.kernel, launch.op), "launch a kernel");
 }
 

@@ -13,6 +13,7 @@ struct Selection {
   // The neighbours' tokens, then the model's best, then eos and unk.
   Candidate pool[kMaxNeighbors + 2 * kMaxBeam + 2];
   Candidate heads[kSelectThreads];
+  float seconds[kSelectThreads];
   double masses[kSelectThreads];
   Mix mix;
 };
@@ -74,6 +75,7 @@ __device__ void rank(Selection& shared, const Softmax<float>& model, const Row& 
     const Candidate own = shared.pool[i];
     if (!(own.log_prob > -kInfinity)) continue;
     int place = 0;
+#pragma unroll 8
     for (int j = 0; j < size; ++j) place += outranks(shared.pool[j], own);
     if (place < wanted) places[place] = own;
   }
@@ -81,6 +83,7 @@ __device__ void rank(Selection& shared, const Softmax<float>& model, const Row& 
 
 __global__ void __launch_bounds__(kSelectThreads) select_kernel(SelectOp op) {
   __shared__ Selection shared;
+  follow_earlier_kernels();
   const size_t index = blockIdx.x;
   const Row row = op.rows.data[index];
   const Beam& beam = *row.beam;
@@ -91,7 +94,8 @@ __global__ void __launch_bounds__(kSelectThreads) select_kernel(SelectOp op) {
   for (int i = threadIdx.x; i < wanted; i += kSelectThreads) places[i] = no_candidate();
 
   const Softmax<float> model(logits, op.vocabulary, row.temperature);
-  shared.heads[threadIdx.x] = model.own_best;
+  shared.heads[threadIdx.x] = model.own.best;
+  shared.seconds[threadIdx.x] = model.own.second;
   Votes& votes = shared.votes;
   const int found = votes.gather(model, k, [&](int i, float& distance, int32_t& token) {
     distance = op.neighbors.distances[index * op.neighbors.stride + i];
@@ -109,7 +113,7 @@ __global__ void __launch_bounds__(kSelectThreads) select_kernel(SelectOp op) {
     shared.pool[k + wanted + 1] = {0, rules.unk == rules.eos ? -1 : rules.unk};
   } else if (warp() == 0 && forced < 0 && !rules.sampling) {
     list_best(
-        model.logits, shared.heads, wanted,
+        model.logits, shared.heads, shared.seconds, wanted,
         [&](int token) {
           return !is_edited(rules, token) && !is_banned(beam, row.hypothesis, token);
         },
@@ -130,7 +134,7 @@ __global__ void __launch_bounds__(kSelectThreads) select_kernel(SelectOp op) {
 }  // namespace
 
 Launch<SelectOp> select(const SelectOp& op) {
-  return {select_kernel, dim3(op.rows.count), kSelectThreads, op};
+  return {select_kernel, dim3(op.rows.count), kSelectThreads, op, Start::kEarly};
 }
 
 }  // namespace knnmt::cuda

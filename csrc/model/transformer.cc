@@ -60,7 +60,8 @@ class TransformerDecoder : public Decoder {
     const Matrix& cross = *weights_.cross_keys_values;
     float* projected = wide(rows, cross.outputs);
     stream_.linear({&cross, state_.get(), rows.count, projected,
-                    stack.final_norm ? &*stack.final_norm : nullptr});
+                    stack.final_norm ? &*stack.final_norm : nullptr, Activation::kNone,
+                    Write::kStore, Reader::kAttention});
     stream_.cache({rows, projected, cross.outputs, cross.outputs, cache});
   }
 
@@ -122,11 +123,11 @@ class TransformerDecoder : public Decoder {
 
   // Opens a block: a projection of the state.
   float* project(const StackWeights& stack, const NormWeights& norm, const Matrix& matrix,
-                 Rows rows, Activation activation = Activation::kNone,
+                 Rows rows, Reader reader, Activation activation = Activation::kNone,
                  Write write = Write::kStore) {
     float* output = wide(rows, matrix.outputs);
-    stream_.linear(
-        {&matrix, state_.get(), rows.count, output, before(stack, norm), activation, write});
+    stream_.linear({&matrix, state_.get(), rows.count, output, before(stack, norm), activation,
+                    write, reader});
     return output;
   }
 
@@ -141,11 +142,12 @@ class TransformerDecoder : public Decoder {
   void self_attention(const StackWeights& stack, const AttentionWeights& block, Rows rows,
                       CacheView cache, Span span) {
     const int width = stack.attention_width;
-    const float* projected = project(stack, block.norm, *block.input, rows);  // [rows, 3 * width]
-    stream_.cache({rows, projected + width, 3 * width, 2 * width, cache});
-    stream_.attend({rows, projected, 3 * width, stack.heads, width / stack.heads, cache, span,
-                    context_.get(), stack.relative_bias.data,
-                    (stack.relative_bias.columns - 1) / 2});
+    // Each row is a query, a key and a value.
+    const float* projected = project(stack, block.norm, *block.input, rows, Reader::kAttention);
+    stream_.cache_and_attend(
+        {rows, projected + width, 3 * width, 2 * width, cache},
+        {rows, projected, 3 * width, stack.heads, width / stack.heads, cache, span, context_.get(),
+         stack.relative_bias.data, (stack.relative_bias.columns - 1) / 2});
     add(stack, block.norm, *block.output, context_.get(), rows);
   }
 
@@ -153,7 +155,7 @@ class TransformerDecoder : public Decoder {
                        const StepOutputs& outputs) {
     const StackWeights& stack = weights_.decoder;
     const int width = stack.attention_width;
-    const float* queries = project(stack, block.norm, *block.input, rows);
+    const float* queries = project(stack, block.norm, *block.input, rows, Reader::kAttention);
     stream_.attend({rows, queries, width, stack.heads, width / stack.heads, cache, Span::kSource,
                     context_.get(), nullptr, 0, outputs.attention, outputs.attention_stride});
     add(stack, block.norm, *block.output, context_.get(), rows);
@@ -161,8 +163,12 @@ class TransformerDecoder : public Decoder {
 
   void feed_forward(const StackWeights& stack, const LayerWeights& layer, Rows rows) {
     const NormWeights& norm = layer.feed_forward_norm;
-    const float* inner = project(stack, norm, *layer.inner, rows, stack.activation);
-    if (layer.gate) project(stack, norm, *layer.gate, rows, Activation::kNone, Write::kMultiply);
+    const Reader reader = layer.gate ? Reader::kAnyone : Reader::kNextLinear;
+    const float* inner = project(stack, norm, *layer.inner, rows, reader, stack.activation);
+    if (layer.gate) {
+      project(stack, norm, *layer.gate, rows, Reader::kNextLinear, Activation::kNone,
+              Write::kMultiply);
+    }
     add(stack, norm, *layer.outer, inner, rows);
   }
 

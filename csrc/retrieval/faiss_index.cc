@@ -1,7 +1,9 @@
 #include "retrieval/faiss_index.h"
 
 #include <dlfcn.h>
+#include <unistd.h>
 
+#include <memory>
 #include <stdexcept>
 
 namespace knnmt {
@@ -13,12 +15,36 @@ constexpr char kFastScanTable[] = "_ZTVN5faiss18IndexIVFPQFastScanE";
 constexpr char kFastScanSearchLists[] =
     "_ZNK5faiss16IndexIVFFastScan18search_preassignedElPKflPKlS2_PfPlbPKNS_"
     "19SearchParametersIVFEPNS_13IndexIVFStatsE";
+constexpr char kInterruptHook[] = "_ZN5faiss17InterruptCallback8instanceE";
 constexpr int kSlotsToTry = 24;
 
 // A virtual table's symbol points two words before its first function.
 void* const* functions_of(void* table) { return static_cast<void* const*>(table) + 2; }
 
 }  // namespace
+
+// Laid out as faiss::InterruptCallback.
+struct InterruptHook {
+  virtual bool want_interrupt() = 0;
+  virtual ~InterruptHook() = default;
+};
+
+// Faiss's own hook takes Python's lock to look for a signal, even
+// in the middle of a search. Python hears signals on the main thread alone, so no other need ask.
+struct MainThreadInterrupts : InterruptHook {
+  bool want_interrupt() override { return gettid() == getpid() && original->want_interrupt(); }
+
+  static void install(void* library) {
+    auto* hook = static_cast<InterruptHook**>(dlsym(library, kInterruptHook));
+    auto own = std::make_unique<MainThreadInterrupts>();
+    const auto table = [](const void* object) { return *static_cast<void* const*>(object); };
+    if (!hook || !*hook || table(*hook) == table(own.get())) return;
+    own->original.reset(*hook);
+    *hook = own.release();
+  }
+
+  std::unique_ptr<InterruptHook> original;
+};
 
 FaissIndex::FaissIndex(const std::string& library, const void* index, const void* parameters)
     : index_(index), parameters_(parameters) {
@@ -41,6 +67,8 @@ FaissIndex::FaissIndex(const std::string& library, const void* index, const void
   void* fast_scan_table = dlsym(handle, kFastScanTable);
   if (fast_scan_table && own == functions_of(fast_scan_table))
     search_lists_ = reinterpret_cast<SearchLists>(dlsym(handle, kFastScanSearchLists));
+
+  MainThreadInterrupts::install(handle);
 
   // Which OpenMP runtime Faiss is bound to depends on what was imported before it.
   set_threads_[0] = reinterpret_cast<SetThreads>(dlsym(handle, "omp_set_num_threads"));

@@ -23,12 +23,12 @@ KNNMT_PORTABLE void list_row(Beam& beam, int hypothesis, int32_t entry, Row& row
          beam.rules.temperature, hypothesis, &beam};
 }
 
-// Ranks each group's best extensions into `beam.extensions()`, interleaving the groups. Plain beam
+// Ranks each group's best extensions into `ranked`, interleaving the groups. Plain beam
 // search is one group. Places that no candidate fills score -inf.
-KNNMT_PORTABLE int rank_extensions(Beam& beam, const Candidate* candidates, int stride) {
+KNNMT_PORTABLE int rank_extensions(const Beam& beam, const Candidate* candidates, int stride,
+                                   Extension* ranked) {
   const SearchRules& rules = beam.rules;
   const int wanted = candidates_wanted(rules), groups = rules.groups, places = wanted / groups;
-  Extension* ranked = beam.extensions();
   for (int i = 0; i < wanted; ++i) ranked[i] = {0, -1, -kInfinity};
   for (int group = 0; group < groups; ++group) {
     Extension* own = ranked + group;  // strided by `groups`
@@ -56,11 +56,12 @@ KNNMT_PORTABLE int rank_extensions(Beam& beam, const Candidate* candidates, int 
 }
 
 // Each sample goes on with the one token drawn for it.
-KNNMT_PORTABLE int extend_samples(Beam& beam, const Candidate* candidates, int stride) {
+KNNMT_PORTABLE int extend_samples(const Beam& beam, const Candidate* candidates, int stride,
+                                  Extension* extensions) {
   for (int i = 0; i < beam.live; ++i) {
     const Candidate drawn = candidates[i * stride];
     const float so_far = beam.nodes()[beam.hypotheses(beam.step)[i].node].score;
-    beam.extensions()[i] = {i, drawn.token, so_far + drawn.log_prob};
+    extensions[i] = {i, drawn.token, so_far + drawn.log_prob};
   }
   return beam.live;
 }
@@ -76,13 +77,14 @@ KNNMT_PORTABLE bool ends_like_another(const Beam& beam, int live, const Node& no
   return false;
 }
 
-// `candidates` is [live, stride]. The search is over when this leaves `live` at 0.
-KNNMT_PORTABLE void advance_beam(Beam& beam, const Candidate* candidates, int stride) {
+// `candidates` is [live, stride], and `ranked` is room to work in. The search is over when this
+// leaves `live` at 0.
+KNNMT_PORTABLE void advance_beam(Beam& beam, const Candidate* candidates, int stride,
+                                 Extension (&ranked)[2 * kMaxBeam]) {
   const SearchRules& rules = beam.rules;
   const bool prunes = rules.prune_margin > 0;
-  const int count = rules.sampling ? extend_samples(beam, candidates, stride)
-                                   : rank_extensions(beam, candidates, stride);
-  const Extension* ranked = beam.extensions();
+  const int count = rules.sampling ? extend_samples(beam, candidates, stride, ranked)
+                                   : rank_extensions(beam, candidates, stride, ranked);
   const Hypothesis* current = beam.hypotheses(beam.step);
   Hypothesis* next = beam.hypotheses(beam.step + 1);
   int live = 0;

@@ -59,13 +59,16 @@ void Batch::step() {
   }
 
   const int count = entries.size();
-  const ActiveBeams beams{active_.assign(stream, active), int(active.size())};
-  const Rows rows{rows_.reserve(stream, count), count};
+  const Transfer lists[] = {active_.transfer_from(stream, active),
+                            entries_.transfer_from(stream, entries)};
+  stream.upload_all(lists);
+  const ActiveBeams beams{active_.get(), int(active.size())};
+  const Rows rows{rows_.reserve(stream, count), count, true};
   float* keys = k ? work_.keys(count) : nullptr;
   const Neighbors neighbors = work_.neighbors(count, k);
   Candidate* candidates = candidates_.reserve(stream, size_t(count) * wanted);
 
-  stream.list_rows(beams, entries_.assign(stream, entries), rows_.get());
+  stream.list_rows(beams, entries_.get(), rows_.get());
   work_.step(rows, {.keys = keys});
   for (const auto& [request, first, size] : groups) {
     if (!request->memory) continue;

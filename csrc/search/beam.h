@@ -58,7 +58,7 @@ struct Beam {
 
   // Byte offsets from `this` of the arrays that follow it.
   struct {
-    uint32_t source, prefix, banned, hypotheses, extensions, finished, nodes, histories, tokens;
+    uint32_t source, prefix, banned, hypotheses, finished, nodes, histories, tokens;
   } at;
 
   template <class T>
@@ -69,7 +69,6 @@ struct Beam {
   KNNMT_PORTABLE int32_t* source() const { return array<int32_t>(at.source); }
   KNNMT_PORTABLE int32_t* prefix() const { return array<int32_t>(at.prefix); }
   KNNMT_PORTABLE int32_t* banned() const { return array<int32_t>(at.banned); }
-  KNNMT_PORTABLE Extension* extensions() const { return array<Extension>(at.extensions); }
   KNNMT_PORTABLE Node* nodes() const { return array<Node>(at.nodes); }
   // The eos that ends each finished hypothesis.
   KNNMT_PORTABLE Node* finished() const { return array<Node>(at.finished); }

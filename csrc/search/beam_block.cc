@@ -22,7 +22,6 @@ std::vector<char> make_beam_block(const Request& request, std::span<const int32_
   header.at.prefix = place(sizeof(int32_t) * header.prefix_length);
   header.at.banned = place(sizeof(int32_t) * header.banned_count);
   header.at.hypotheses = place(sizeof(Hypothesis) * 2 * width);
-  header.at.extensions = place(sizeof(Extension) * 2 * width);
   header.at.finished = place(sizeof(Node) * width);
   header.at.nodes = place(sizeof(Node) * width * steps);
   header.at.histories = place(sizeof(int32_t) * 2 * width * steps);

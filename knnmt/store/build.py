@@ -205,9 +205,9 @@ class Build:
 
     def finish(self, segment: Path, index: Index | None = None, rule: Rule | None = None) -> None:
         """Indexes the segment unless given an index, calibrates unless given a rule, publishes."""
-        manifest = self.manifest
+        manifest, engine = self.manifest, self.engine
         self.progress("Indexing", 0, None)
-        index = index or train_index(segment, manifest.index_factory, self.engine.threads)
+        index = index or train_index(segment, manifest.index_factory, engine.threads, engine.device)
         manifest.shards = built_shard(segment, index, manifest.key_dtype, self.make)
         columns = map_segment(segment)
         with unresident(columns):

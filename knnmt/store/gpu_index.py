@@ -18,11 +18,10 @@ from knnmt.errors import DeviceError
 from knnmt.memory import FLAT_CANDIDATES, INDEX_CANDIDATES, Memory, Shard
 from knnmt.models.spec import Floats
 from knnmt.rule import Rule
+from knnmt.store import faiss_gpu
 from knnmt.store.index import Index, checked_handle, first_line, native_handle, sample_keys
 
-_BLOCK = 1 << 18  # keys added at a time
 _TRAINING_KEYS = 8192  # only the range of each dimension is learnt
-_FAISS_SCRATCH_BYTES = 384 << 20
 _MOST_PROBES = 2048  # Faiss's limit on the GPU
 _CHECKED_QUERIES = 16
 _NOTHING = np.empty(0, np.int32)
@@ -137,12 +136,13 @@ def _copy_indexed(shard: Shard, index: Index) -> _Copy:
         host, projection = _without_transforms(index)
     # Each code has an id beside it, and lists grow with some slack.
     index_bytes = len(shard) * (host.code_size + 8) * 3 // 2
-    entries = _upload(shard, index_bytes + _FAISS_SCRATCH_BYTES)
+    entries = _upload(shard, index_bytes + faiss_gpu.SCRATCH_BYTES)
     matrix = None if projection is None else _matrix(projection[:, :-1], projection[:, -1])
     lists = host.nlist if isinstance(host, faiss.IndexIVF) else 0
-    copy = _Copy(entries, matrix, INDEX_CANDIDATES, _clone_to_gpu(host), lists)
-    for start in range(0, len(shard) if derived else 0, _BLOCK):
-        copy.index.add(entries.project(matrix, start, min(_BLOCK, len(shard) - start)))
+    copy = _Copy(entries, matrix, INDEX_CANDIDATES, faiss_gpu.clone(host), lists)
+    if derived:
+        add = copy.index.add_c  # the form that takes an address on the device
+        entries.project(matrix, lambda rows, at: add(rows, faiss.cast_integer_to_float_ptr(at)))
     _check(shard, copy, has_keys)
     return copy
 
@@ -180,27 +180,6 @@ def _without_transforms(index: Index) -> tuple[Any, Floats | None]:
     if getattr(inner, "nprobe", 0) > _MOST_PROBES:
         raise DeviceError(f"Faiss probes at most {_MOST_PROBES} lists on the GPU.")
     return inner, projection
-
-
-def _clone_to_gpu(host: Any) -> Any:
-    import faiss
-
-    if not hasattr(faiss, "StandardGpuResources"):
-        raise DeviceError("this Faiss has no GPU support. Replace faiss-cpu with faiss-gpu.")
-    # Each index has resources of its own, so that making one never disturbs another's search.
-    resources = faiss.StandardGpuResources()
-    resources.setTempMemory(_FAISS_SCRATCH_BYTES)
-    resources.setPinnedMemory(0)
-    resources.setDefaultStream(0, faiss.cast_integer_to_cudastream_t(cuda_module().faiss_stream()))
-    options = faiss.GpuClonerOptions()
-    options.use_cuvs = False
-    # From 56 codes up, only float16 lookup tables fit in shared memory.
-    options.useFloat16 = isinstance(host, faiss.IndexIVFPQ) and host.pq.M >= 56
-    index = faiss.index_cpu_to_gpu(resources, 0, host, options)
-    if not isinstance(index, faiss.GpuIndex):
-        raise DeviceError(f"Faiss has no GPU form of {type(host).__name__}.")
-    index.referenced_objects = [resources]
-    return index
 
 
 def _check(shard: Shard, copy: _Copy, has_keys: bool) -> None:

@@ -18,6 +18,7 @@ from knnmt.devices import count_threads
 from knnmt.errors import InputError, StoreError
 from knnmt.memory import LARGE_ENTRIES, Segment
 from knnmt.models.spec import Floats
+from knnmt.store import faiss_gpu
 from knnmt.store.mapped_lists import copied, emptied, map_lists, write_lists
 
 # Up to this many entries, comparing a query with every key is as fast as an index, and exact.
@@ -50,12 +51,17 @@ class Index:
 
     @classmethod
     def build(
-        cls, segments: Sequence[Segment], factory: str | None = None, threads: int | None = None
+        cls,
+        segments: Sequence[Segment],
+        factory: str | None = None,
+        threads: int | None = None,
+        device: str = "cpu",
     ) -> Index:
-        """`factory` is an expert's Faiss factory string."""
+        """`factory` is an expert's Faiss factory string. Without one, `device` finds the lists."""
         with _faiss_threads(threads):
-            index = _train_given(segments, factory) if factory else _train_own(segments)
-            index._add(segments)
+            index = _train_given(segments, factory) if factory else train_own(segments, device)
+            with _lists_found_on("cpu" if factory else device, index.faiss_index, "quantizer"):
+                index._add(segments)
         return index
 
     @classmethod
@@ -173,8 +179,8 @@ def count_lists(size: int) -> int:
     return max(1, min(2 ** round(math.log2(2 * math.sqrt(size))), size // _SAMPLES_PER_LIST))
 
 
-def _train_own(segments: Sequence[Segment]) -> Index:
-    """Inverted lists of 4-bit codes, over the keys' principal components."""
+def train_own(segments: Sequence[Segment], device: str) -> Index:
+    """Empty inverted lists of 4-bit codes, over the keys' principal components."""
     import faiss
 
     size = sum(map(len, segments))
@@ -186,8 +192,31 @@ def _train_own(segments: Sequence[Segment]) -> Index:
     faiss_index.nprobe = _PROBES
     index = Index(faiss_index, f"PCAR{dimensions},{factory}", size, projection)
     blocks = sample_keys(segments, max(lists * _SAMPLES_PER_LIST, _BLOCK))
-    faiss_index.train(np.concatenate([index.project(block) for block in blocks]))
+    with _lists_found_on(device, faiss_index, "clustering_index"):
+        faiss_index.train(np.concatenate([index.project(block) for block in blocks]))
     return index
+
+
+@contextmanager
+def _lists_found_on(device: str, faiss_index: Any, member: str) -> Iterator[None]:
+    """Nearest centroids are most of a large index's cost. On a GPU, `member` is a copy there."""
+    if device == "cpu":
+        yield
+        return
+    import faiss
+
+    try:
+        copy = faiss_gpu.clone(faiss.downcast_index(faiss_index.quantizer))
+    except RuntimeError:  # a full card or a Faiss without CUDA, of which searching will tell
+        yield
+        return
+    before = getattr(faiss_index, member)
+    setattr(faiss_index, member, copy)
+    try:
+        yield
+    finally:
+        setattr(faiss_index, member, before)
+        copy.this.own(True)  # assigning it had told Python never to free it
 
 
 def _train_given(segments: Sequence[Segment], factory: str) -> Index:

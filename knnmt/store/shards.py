@@ -34,13 +34,15 @@ def require_factory(factory: str | None, width: int) -> None:
             ) from error
 
 
-def train_index(segment: Path, factory: str | None, threads: int | None) -> Index | None:
+def train_index(
+    segment: Path, factory: str | None, threads: int | None, device: str = "cpu"
+) -> Index | None:
     """None for a segment that is small enough to scan."""
     columns = map_segment(segment)
     if len(columns["values"]) <= FLAT_LIMIT:
         return None
     with unresident(columns):
-        return Index.build([as_segment(columns)], factory, threads)
+        return Index.build([as_segment(columns)], factory, threads, device)
 
 
 def indexed_shard(segments: Sequence[Part], index: Index, folder: Path) -> ShardRecord:

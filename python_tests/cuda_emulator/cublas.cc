@@ -1,4 +1,4 @@
-// cuBLASLt in plain loops, for D = A^T * B + beta * C with column-major matrices.
+// cuBLASLt in plain loops, for D = A^T * B + beta * C and perhaps a ReLU, in column-major order.
 #include <cuda_runtime.h>
 #include <library_types.h>
 
@@ -87,22 +87,29 @@ int cublasLtMatmulAlgoGetHeuristic(void*, void*, void*, void*, void*, void*, voi
 
 int cublasLtMatmul(void*, const Attributes* product, const float* alpha, const void* a_data,
                    const void* a_layout, const void* b_data, const void* b_layout,
-                   const float* beta, const float* c_data, const void* c_layout, float* d_data,
+                   const float* beta, const float* c_data, const void* c_layout, void* d_data,
                    const void* d_layout, const void*, void*, size_t, cudaStream_t stream) {
   const Layout a = *static_cast<const Layout*>(a_layout), b = *static_cast<const Layout*>(b_layout),
                d = *static_cast<const Layout*>(d_layout);
-  if (*product != Attributes{{3, 1}} || a.type != b.type || d.type != CUDA_R_32F ||
-      a.rows != b.rows || a.rows % 8 || a.columns != d.rows || b.columns != d.columns ||
-      c_layout != d_layout || !a.is_aligned(a_data) || !b.is_aligned(b_data) ||
-      !d.is_aligned(d_data))
+  const bool rectifies = *product == Attributes{{3, 1}, {7, 2}}, narrows = d.type != CUDA_R_32F;
+  if ((*product != Attributes{{3, 1}} && !rectifies) || a.type != b.type ||
+      (narrows && (d.type != a.type || *beta)) || a.rows != b.rows || a.rows % 8 ||
+      a.columns != d.rows || b.columns != d.columns || c_layout != d_layout ||
+      !a.is_aligned(a_data) || !b.is_aligned(b_data) || !d.is_aligned(d_data))
     return kNotSupported;
   const auto multiply = a.type == CUDA_R_32F ? dot<float> : dot<knnmt::BFloat16>;
   emulator::enqueue(stream, [=, alpha = *alpha, beta = *beta] {
     for (size_t row = 0; row < d.rows; ++row) {
       for (size_t column = 0; column < d.columns; ++column) {
         const size_t at = column * d.stride + row;
-        d_data[at] = alpha * multiply(a_data, row * a.stride, b_data, column * b.stride, a.rows) +
-                     (beta ? beta * c_data[at] : 0);
+        float sum = alpha * multiply(a_data, row * a.stride, b_data, column * b.stride, a.rows) +
+                    (beta ? beta * c_data[at] : 0);
+        if (rectifies) sum = std::max(sum, 0.f);
+        if (narrows) {
+          static_cast<knnmt::BFloat16*>(d_data)[at] = knnmt::narrow<knnmt::BFloat16>(sum);
+        } else {
+          static_cast<float*>(d_data)[at] = sum;
+        }
       }
     }
   });

@@ -17,7 +17,6 @@
 #define __launch_bounds__(threads)
 #define __shared__ static thread_local
 #define __expf expf
-#define __ffs __builtin_ffs
 
 struct dim3 {
   constexpr dim3(unsigned x = 1, unsigned y = 1) : x(x), y(y) {}
@@ -62,6 +61,8 @@ bool holds_host_pointer(const void* arguments, size_t bytes);
 void run_grid(const void* kernel, dim3 blocks, dim3 threads, const Work& thread);
 // Every lane gives a value, and sees all 32.
 const uint64_t* exchange(uint64_t value);
+// PTX's mma.m16n8k16 on bfloat16, from this lane's registers: four of A, then two of B.
+void mma(const uint32_t (&registers)[6], float (&sums)[4]);
 
 }  // namespace emulator
 
@@ -76,10 +77,32 @@ struct cudaDeviceProp {
   int major, minor;
 };
 
+// Kernels always run in turn here.
+enum cudaLaunchAttributeID { cudaLaunchAttributeProgrammaticStreamSerialization };
+
+struct cudaLaunchAttribute {
+  cudaLaunchAttributeID id;
+  struct {
+    int programmaticStreamSerializationAllowed;
+  } val;
+};
+
 struct cudaLaunchConfig_t {
   dim3 gridDim, blockDim;
   cudaStream_t stream;
+  cudaLaunchAttribute* attrs;
+  unsigned numAttrs;
 };
+
+struct cudaFuncAttributes {
+  int ptxVersion;
+};
+
+template <class Op>
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, void (*)(Op)) {
+  attributes->ptxVersion = 80;
+  return cudaSuccess;
+}
 
 void __syncthreads();
 inline void __syncwarp() { emulator::exchange(0); }
@@ -92,13 +115,6 @@ T __shfl_sync(unsigned, T value, int lane) {
 template <class T>
 T __shfl_xor_sync(unsigned mask, T value, int flip) {
   return __shfl_sync(mask, value, (threadIdx.x % 32) ^ flip);
-}
-
-inline unsigned __ballot_sync(unsigned, bool holds) {
-  const uint64_t* votes = emulator::exchange(holds);
-  unsigned ballot = 0;
-  for (int lane = 0; lane < 32; ++lane) ballot |= votes[lane] << lane;
-  return ballot;
 }
 
 inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }

@@ -3,6 +3,7 @@
 #include <setjmp.h>
 #include <ucontext.h>
 
+#include <bit>
 #include <cstdio>
 #include <memory>
 #include <unordered_map>
@@ -95,6 +96,22 @@ const uint64_t* exchange(uint64_t value) {
   values[threadIdx.x % 32] = value;
   pause(State::kAtWarpBarrier);
   return values;
+}
+
+void mma(const uint32_t (&registers)[6], float (&sums)[4]) {
+  const uint64_t* lanes = exchange(uintptr_t(registers));
+  // Column k of A's row or B's column `line`, whose registers are `low` and, from k = 8 on, `high`.
+  const auto element = [&](int line, int k, int low, int high) {
+    const uint32_t pair =
+        reinterpret_cast<uint32_t*>(lanes[4 * line + k % 8 / 2])[k < 8 ? low : high];
+    return std::bit_cast<float>(k % 2 ? pair & 0xffff0000 : pair << 16);
+  };
+  const int lane = threadIdx.x % 32;
+  for (int i = 0; i < 4; ++i) {
+    for (int k = 0; k < 16; ++k)
+      sums[i] += element(lane / 4, k, i / 2, 2 + i / 2) * element(lane % 4 * 2 + i % 2, k, 4, 5);
+  }
+  exchange(0);  // the others are still reading these registers
 }
 
 void run_grid(const void* kernel, dim3 blocks, dim3 threads, const Work& thread) {
