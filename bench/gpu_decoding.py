@@ -1,4 +1,4 @@
-"""Decoding on the GPU against vanilla kNN-MT, ids to ids.
+"""Decoding on the GPU against vanilla kNN-MT and CTranslate2, ids to ids.
 
 Every sentence takes the same number of steps with a full beam, and retrieves at each of them.
 """
@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 from unittest.mock import patch
 
 import numpy as np
@@ -20,8 +20,9 @@ import torch
 from torch import Tensor
 
 from bench import gpu_profile
-from bench.gpu_workload import BEAM, BLOCK, TEMPERATURE, WEIGHT, K, Workload, recall, seconds
+from bench.gpu_workload import BEAM, BLOCK, TEMPERATURE, WEIGHT, K, Speed, Workload, recall, seconds
 from bench.report import table
+from bench.systems import isolated
 from bench.workspace import log
 from knnmt import reference
 from knnmt.devices import count_threads, cuda_module
@@ -34,14 +35,9 @@ from knnmt.rule import Rule
 from knnmt.store.gpu_index import on_gpu
 from knnmt.store.index import train_own
 
+TARGETS = {"vanilla": 10, "CTranslate2": 2}
 QUERIES = 512  # that measure recall
 BATCHES_IN_BULK = 8  # for our side, whose batches overlap
-
-
-class Speed(NamedTuple):
-    recall: float
-    bulk: dict[int, float]  # tokens a second, by batch size
-    single: float  # seconds for one sentence
 
 
 class TensorRetrieval(reference.Retrieval):
@@ -81,7 +77,7 @@ def vanilla(workload: Workload, model: Any, queries: Tensor, truth: Any) -> Spee
 
         single = timed(1, 2, 9)
         bulk = {count: count * workload.length / timed(count, 1, 3) for count in workload.batches}
-    return Speed(recall(index.search(queries, K)[1].cpu().numpy(), truth), bulk, single)
+    return Speed(bulk, single, recall(index.search(queries, K)[1].cpu().numpy(), truth))
 
 
 def our_memory(workload: Workload) -> Memory:
@@ -146,7 +142,7 @@ class Ours:
                 bulk[batch] = self.bulk(engine, batch, self.nprobe)
                 if batch == self.workload.batches[0]:
                     single = self.single(engine, self.nprobe)
-        return Speed(self.recall, bulk, single)
+        return Speed(bulk, single, self.recall)
 
     def print_profile(self, engine: Engine, count: int, steps: int) -> None:
         requests = self.requests(count, self.nprobe)
@@ -156,7 +152,9 @@ class Ours:
         )
 
 
-def compare(workload: Workload, profile: bool = False) -> Iterator[tuple[str, float, float | None]]:
+def compare(
+    workload: Workload, ctranslate2: bool = False, profile: bool = False
+) -> Iterator[tuple[str, float, float | None]]:
     """Names, figures, and the least that each should be."""
     log(f"{workload}")
     gc.collect()
@@ -164,17 +162,24 @@ def compare(workload: Workload, profile: bool = False) -> Iterator[tuple[str, fl
     truth = workload.nearest(queries)
     with tempfile.TemporaryDirectory() as folder:
         theirs = vanilla(workload, workload.save_model(Path(folder)), queries, truth)
+        baselines = {"vanilla": theirs}
+        if ctranslate2:
+            torch.cuda.empty_cache()
+            baselines["CTranslate2"], _ = isolated("bench.gpu_ct2:measure", workload, Path(folder))
         system = Ours(workload, load_model(folder, "en", "de"), queries, truth, theirs.recall)
     ours = system.speed()
     their_bulk, batch = max(theirs.bulk.values()), max(ours.bulk, key=ours.bulk.__getitem__)
 
     yield "vanilla's recall", theirs.recall, None
     yield f"our recall, nprobe {system.nprobe}", ours.recall, theirs.recall
-    for name, speed in {"vanilla's": theirs, "our": ours}.items():
-        yield from ((f"{name} tokens/s, batch {n}", rate, None) for n, rate in speed.bulk.items())
-        yield f"{name} ms for one sentence", 1000 * speed.single, None
-    yield "times vanilla in bulk", ours.bulk[batch] / their_bulk, 10
-    yield "times vanilla for one sentence", theirs.single / ours.single, 10
+    for name, speed in (baselines | {"knnmt": ours}).items():
+        yield from (
+            (f"{name}, tokens/s at batch {n}", rate, None) for n, rate in speed.bulk.items()
+        )
+        yield f"{name}, ms for one sentence", 1000 * speed.single, None
+    for name, speed in baselines.items():
+        yield f"times {name} in bulk", ours.bulk[batch] / max(speed.bulk.values()), TARGETS[name]
+        yield f"times {name} for one sentence", speed.single / ours.single, TARGETS[name]
 
     steps = workload.length
     with system.engine(batch) as engine:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tokenizers
@@ -22,13 +22,19 @@ CLUSTERS, DIRECTIONS = 20_000, 96
 _BIG_STACK = {"layers": 6, "attention_heads": 16, "ffn_dim": 4096}
 # transformers' settings. Its T5 is t5-small unless told otherwise.
 SIZES: dict[str, dict[str, Any]] = {
-    "t5-small": {"model_type": "t5", "d_model": 512, "vocab_size": 32_128},
+    "t5-small": {
+        "model_type": "t5",
+        "d_model": 512,
+        "vocab_size": 32_128,
+        "task_specific_params": {"translation_en_to_de": {}},
+    },
     "transformer-big": {
         "model_type": "bart",
         "d_model": 1024,
         "vocab_size": 42_024,
         "activation_function": "relu",
         "forced_eos_token_id": None,
+        "normalize_before": False,  # CTranslate2 asks for it
         **{
             f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in _BIG_STACK.items()
         },
@@ -85,17 +91,28 @@ class Workload:
         distances, entries = (torch.cat(parts, 1) for parts in zip(*found, strict=True))
         return entries.gather(1, distances.topk(K, largest=False).indices).cpu().numpy()
 
+    def words(self) -> list[str]:
+        return ["<s>", "<pad>", "</s>", "<unk>", *map(str, range(4, self.vocabulary))]
+
     def save_model(self, folder: Path) -> Any:
         """Returns it in bfloat16 too."""
-        config = transformers.AutoConfig.for_model(**SIZES[self.size], decoder_start_token_id=0)
+        config = transformers.AutoConfig.for_model(
+            **SIZES[self.size], decoder_start_token_id=0, pad_token_id=1, eos_token_id=2
+        )
         torch.manual_seed(0)
         with torch.device(self.place):
             model = transformers.AutoModelForSeq2SeqLM.from_config(config).to(torch.bfloat16)
         model.save_pretrained(folder)
-        words = ["0", "1", "2", "<unk>", *"abcdefghijklmnopqrstuvwxyzäöüß"]
-        numbered = tokenizers.models.WordLevel({word: i for i, word in enumerate(words)}, "<unk>")
+        words = {word: number for number, word in enumerate(self.words())}
+        numbered = tokenizers.models.WordLevel(words, "<unk>")
         tokenizers.Tokenizer(numbered).save(str(folder / "tokenizer.json"))
         return model.eval()
+
+
+class Speed(NamedTuple):
+    bulk: dict[int, float]  # tokens a second, by batch size
+    single: float  # seconds for one sentence
+    recall: float = 0
 
 
 def recall(found: Any, truth: Any) -> float:

@@ -19,7 +19,7 @@ def test_the_dense_kernel_is_checked_and_timed():
 
 def toy_decoding():
     shape = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_heads": 1, "num_layers": 1}
-    gpu_workload.SIZES["toy"] = {"model_type": "t5", "vocab_size": 50, **shape}
+    gpu_workload.SIZES["toy"] = gpu_workload.SIZES["t5-small"] | {"vocab_size": 50, **shape}
     gpu_decoding.QUERIES, gpu_decoding.BATCHES_IN_BULK = 16, 1
     workload = gpu_workload.Workload("toy", 400, 2, "IVF4,PQ4x4np", batches=(1,), place="cpu")
     with emulated_gpu.installed_if_needed():

@@ -90,11 +90,15 @@ void ForcedPass::run(const Jobs& jobs) {
   work_.step(rows, {keys, attention, attention_stride, wants_scores});
 
   size_t first = 0;
+  std::vector<Transfer> wanted_keys;
   for (const auto& job : jobs) {
     const Request& request = job->request;
     const size_t length = request.target.size();
-    if (request.wants_keys)
-      job->trace.keys = download(stream, keys + first * width, length * width);
+    if (request.wants_keys) {
+      job->trace.keys.resize(length * width);
+      wanted_keys.push_back(
+          {job->trace.keys.data(), keys + first * width, length * width * sizeof(float)});
+    }
     if (request.wants_scores && request.memory) retrieve(*job, keys + first * width);
     if (request.wants_attention) {
       const auto padded =
@@ -104,6 +108,7 @@ void ForcedPass::run(const Jobs& jobs) {
     }
     first += length;
   }
+  stream.download_all(wanted_keys);
   if (wants_scores) score(jobs, rows);
 
   for (const auto& source : owned) work_.source_entries.give_back(source);
