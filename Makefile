@@ -31,8 +31,9 @@ demo: install
 
 install: $(VENV)/.installed
 
+# The tests expect "auto" to mean the CPU. `make gpu-check` runs those for a GPU.
 test: $(VENV)/.developing
-	$(BIN)/python -m pytest $(TESTS)
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest $(TESTS)
 
 lint: $(VENV)/.developing
 	$(BIN)/ruff check .

@@ -20,7 +20,18 @@ import torch
 from torch import Tensor
 
 from bench import gpu_profile
-from bench.gpu_workload import BEAM, BLOCK, TEMPERATURE, WEIGHT, K, Speed, Workload, recall, seconds
+from bench.gpu_workload import (
+    BEAM,
+    BLOCK,
+    TEMPERATURE,
+    WEIGHT,
+    K,
+    Speed,
+    Workload,
+    recall,
+    seconds,
+    sweep,
+)
 from bench.report import table
 from bench.systems import isolated
 from bench.workspace import log
@@ -76,7 +87,7 @@ def vanilla(workload: Workload, model: Any, queries: Tensor, truth: Any) -> Spee
             return seconds(lambda: generate(sources, workload.length), warm_ups, repeats)
 
         single = timed(1, 2, 9)
-        bulk = {count: count * workload.length / timed(count, 1, 3) for count in workload.batches}
+        bulk = sweep(workload.batches, lambda count: count * workload.length / timed(count, 1, 3))
     return Speed(bulk, single, recall(index.search(queries, K)[1].cpu().numpy(), truth))
 
 
@@ -136,12 +147,14 @@ class Ours:
 
     def speed(self) -> Speed:
         log("knnmt: timing")
-        bulk = {}
-        for batch in self.workload.batches:
+
+        def rate(batch: int) -> float:
             with self.engine(batch) as engine:
-                bulk[batch] = self.bulk(engine, batch, self.nprobe)
-                if batch == self.workload.batches[0]:
-                    single = self.single(engine, self.nprobe)
+                return self.bulk(engine, batch, self.nprobe)
+
+        bulk = sweep(self.workload.batches, rate)
+        with self.engine(self.workload.batches[0]) as engine:
+            single = self.single(engine, self.nprobe)
         return Speed(bulk, single, self.recall)
 
     def print_profile(self, engine: Engine, count: int, steps: int) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -48,7 +48,14 @@ class Workload:
     entries: int
     length: int = 30  # of sources and of targets
     index: str = "IVF4096,PQ64np"  # vanilla's, as in the paper
-    batches: tuple[int, ...] = (256, 512, 1024, 2048)  # sentences; each side reports its best
+    batches: tuple[int, ...] = (
+        128,
+        256,
+        512,
+        1024,
+        2048,
+        4096,
+    )  # sentences; each side reports its best
     place: str = "cuda"  # of torch's tensors and vanilla's index
 
     @property
@@ -117,6 +124,22 @@ class Speed(NamedTuple):
 
 def recall(found: Any, truth: Any) -> float:
     return float(np.mean([np.isin(*both).mean() for both in zip(truth, found, strict=True)]))
+
+
+def sweep(batches: Sequence[int], rate: Callable[[int], float]) -> dict[int, float]:
+    """Tokens a second at growing batch sizes, until one gains under 3% or the card is full."""
+    rates: dict[int, float] = {}
+    for batch in batches:
+        best = max(rates.values(), default=0)
+        try:
+            rates[batch] = rate(batch)
+        except RuntimeError as error:
+            if not rates or "out of memory" not in str(error):
+                raise
+            break
+        if rates[batch] < 1.03 * best:
+            break
+    return rates
 
 
 def seconds(work: Callable[[], object], warm_ups: int = 1, repeats: int = 3) -> float:

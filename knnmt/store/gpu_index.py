@@ -6,6 +6,7 @@ Nothing of it is saved, so a store is the same whichever device built it.
 from __future__ import annotations
 
 import logging
+import os
 import threading
 from dataclasses import dataclass, field
 from typing import Any
@@ -148,11 +149,18 @@ def _copy_indexed(shard: Shard, index: Index) -> _Copy:
 
 
 def _byte_index(shard: Shard, index: Index) -> Any:
-    """FastScan has no GPU form. This empty index has its lists, and a byte for each dimension."""
+    """FastScan has no GPU form. This empty index has its lists, and codes of whole bytes."""
     import faiss
 
     own = index.faiss_index
-    derived = faiss.index_factory(own.d, f"IVF{own.nlist},SQ8")
+    kind = os.environ.get("X_CODES", "SQ8")  # KNOB
+    if kind == "PQ":
+        derived = faiss.index_factory(own.d, f"IVF{own.nlist},PQ{own.d // 4}np")
+        derived.pq.cp.niter, derived.pq.cp.min_points_per_centroid = 10, 1
+    else:
+        derived = faiss.index_factory(own.d, f"IVF{own.nlist},SQ8")
+    if kind == "SQ8u":
+        derived.by_residual, derived.sq.qtype = False, faiss.ScalarQuantizer.QT_8bit_uniform
     derived.quantizer.add(np.asarray(own.quantizer.reconstruct_n(0, own.nlist)))
     derived.nprobe = min(own.nprobe, _MOST_PROBES)
     derived.train(index.project(np.concatenate(list(sample_keys(shard.segments, _TRAINING_KEYS)))))
