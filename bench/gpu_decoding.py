@@ -48,6 +48,7 @@ from knnmt.store.index import train_own
 
 TARGETS = {"vanilla": 10, "CTranslate2": 2}
 QUERIES = 512  # that measure recall
+PROFILED_BATCH = 1024
 BATCHES_IN_BULK = 8  # for our side, whose batches overlap
 
 
@@ -120,7 +121,7 @@ class Ours:
     ) -> None:
         self.workload, self.model, self.memory = workload, model, our_memory(workload)
         log("knnmt: copying the store to the GPU")
-        for self.nprobe in (1, 2, 4, 8, 16, 32, 64, 128):
+        for self.nprobe in (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128):
             view = on_gpu(self.memory, self.nprobe, count_threads(None))
             self.recall = recall(view.search(queries.cpu().numpy(), K)[2], truth)
             if self.recall >= least_recall:
@@ -181,7 +182,7 @@ def compare(
             baselines["CTranslate2"], _ = isolated("bench.gpu_ct2:measure", workload, Path(folder))
         system = Ours(workload, load_model(folder, "en", "de"), queries, truth, theirs.recall)
     ours = system.speed()
-    their_bulk, batch = max(theirs.bulk.values()), max(ours.bulk, key=ours.bulk.__getitem__)
+    batch = max(ours.bulk, key=ours.bulk.__getitem__)
 
     yield "vanilla's recall", theirs.recall, None
     yield f"our recall, nprobe {system.nprobe}", ours.recall, theirs.recall
@@ -194,12 +195,13 @@ def compare(
         yield f"times {name} in bulk", ours.bulk[batch] / max(speed.bulk.values()), TARGETS[name]
         yield f"times {name} for one sentence", speed.single / ours.single, TARGETS[name]
 
-    steps = workload.length
+    steps, batch = workload.length, min(batch, PROFILED_BATCH)
     with system.engine(batch) as engine:
-        yield "default nprobe: in bulk", system.bulk(engine, batch, None) / their_bulk, None
+        usual = system.bulk(engine, batch, None)
+        yield f"knnmt with its default nprobe, tokens/s at batch {batch}", usual, None
         if profile:
-            system.print_profile(engine, BATCHES_IN_BULK * batch, BATCHES_IN_BULK * steps)
-        yield "default nprobe: one sentence", theirs.single / system.single(engine, None), None
+            system.print_profile(engine, 4 * batch, 4 * steps)
+        yield "knnmt with its default nprobe, ms", 1000 * system.single(engine, None), None
         system.single(engine, system.nprobe)
         before = cuda_module().counters()
         requests = system.requests(1, system.nprobe)

@@ -34,6 +34,7 @@ def summary(events: list[dict[str, Any]], steps: int) -> list[dict[str, Any]]:
     groups = defaultdict(list)
     for event in events:
         name = re.sub(r"^void |\(anonymous namespace\)::", "", event["name"])
+        name = "cuBLAS" if re.search("nvjet|gemm|gemv|splitK", name) else name
         groups[event["cat"] in _ON_HOST, re.split("[<(]", name)[0]].append(event["dur"])
     ordered = sorted(groups.items(), key=lambda group: (group[0][0], -sum(group[1])))
     return [

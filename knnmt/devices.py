@@ -84,7 +84,7 @@ def open_device(name: str, precision: str, threads: int | None) -> Device:
         return Device(name, precision, threads, 256 * threads, _core.cpu_device(precision, threads))
     cuda = cuda_module()
     rows = _gpu_rows(cuda.inspect_gpu()[2])
-    cuda.load_cublas(_cublas_paths())
+    load_cublas()
     return Device(name, precision, threads, 4 * rows, cuda.device(precision == "bfloat16", rows))
 
 
@@ -110,9 +110,14 @@ def _gpu_rows(total_bytes: int) -> int:
     return int(rows)
 
 
+@cache
 def _cublas_paths() -> list[str]:
     """NVIDIA's wheels come first: Faiss will load theirs, and a second copy could clash with it."""
     wheels = find_spec("nvidia")
     folders = wheels.submodule_search_locations if wheels else None
     found = [path for each in folders or () for path in Path(each).glob("*/lib/libcublasLt.so.*")]
     return [*sorted(map(str, found), reverse=True), "libcublasLt.so.13", "libcublasLt.so.12"]
+
+
+def load_cublas() -> None:
+    cuda_module().load_cublas(_cublas_paths())

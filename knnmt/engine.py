@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import os
 import threading
 from collections import deque
@@ -48,15 +47,8 @@ class Job:
         if isinstance(self.request, Force):
             return Trace(**self._native.trace())
         options = self.request.options
-        scored = [
-            (sums[-1] / len(tokens) ** options.length_penalty, tokens, sums)
-            for tokens, sums in self._native.outputs()
-        ]
-        scored.sort(key=lambda each: -each[0])
-        return [
-            Hypothesis(tokens, score, list(map(operator.sub, sums, [0, *sums])))
-            for score, tokens, sums in scored[: options.nbest]
-        ]
+        best = self._native.best_outputs(options.nbest, options.length_penalty)
+        return list(map(Hypothesis._make, best))
 
     def decoder_rows(self) -> int:
         """How many rows a finished search put through the decoder."""

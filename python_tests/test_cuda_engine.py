@@ -95,15 +95,20 @@ def test_transformer_matches_numpy(cuda, name, precision, error):
     ],
     ids=["deep", "biased", "gated"],
 )
-def test_a_search_in_bfloat16_has_numpy_s_scores(cuda, shape, beam):
+def test_a_search_in_bfloat16_has_numpy_s_scores(cuda, shape, beam, source_length=None):
     model = random_model(**shape)
-    source = random_ids(np.random.default_rng(0), model, beam)
+    source = random_ids(np.random.default_rng(0), model, source_length or beam)
     options = Options(beam=beam, nbest=beam, exact=True, min_length=3, max_length=3)
     (found,) = run(model, [Search(source, options)], cuda, "bfloat16")
     assert len(found) == beam
     for tokens, _, scores in found:
         expected = forward(model, source, tokens)["log_probs"][range(4), tokens]
         np.testing.assert_allclose(scores, expected, atol=0.15)
+
+
+def test_so_many_heads_that_a_warp_takes_four(cuda):
+    shape = {"width": 16, "heads": 64, "head_width": 8, "inner": 16, "t5": True}
+    test_a_search_in_bfloat16_has_numpy_s_scores(cuda, shape, beam=64, source_length=6)
 
 
 def test_a_hundred_searches_match_the_cpu_s_as_sentences_come_and_go(

@@ -18,7 +18,7 @@ from knnmt.engine import Engine, Force, Search
 from knnmt.memory import Memory, Segment, Shard, quantize_keys
 from knnmt.options import Options
 from knnmt.rule import Rule
-from knnmt.store import calibration
+from knnmt.store import calibration, gpu_index
 from knnmt.store.gpu_index import on_gpu
 from knnmt.store.index import Index
 
@@ -92,7 +92,7 @@ def test_equal_keys_come_in_order_and_an_empty_memory_finds_nothing():
 
 @pytest.mark.parametrize("width", [512, 1024])
 def test_the_default_index_finds_what_the_cpu_s_does(width, caplog):
-    keys, queries = clustered(1500, width), clustered(10, width, seed=1)
+    keys, queries = clustered(1500, width), clustered(200, width, seed=1)
     segments = [segment_of(keys[:1000]), segment_of(keys[1000:], first=1000)]
     memory = Memory([Shard(segments, Index.build(segments, threads=1))], Rule(8))
     on_gpu(memory, None, 1)
@@ -100,9 +100,21 @@ def test_the_default_index_finds_what_the_cpu_s_does(width, caplog):
 
     exact = exact_distances(segments, queries)
     np.testing.assert_allclose(distances, np.take_along_axis(exact, entries, 1), rtol=1e-4)
-    assert recall(entries, exact) >= recall(memory.search(queries, 8)[2], exact) - 0.02
-    assert recall(search(memory, queries, 8, nprobe=10**6)[2], exact) == 1
+    assert recall(entries, exact) >= recall(memory.search(queries, 8)[2], exact) - 0.03
+    assert recall(search(memory, queries[:10], 8, nprobe=10**6)[2], exact[:10]) == 1
     assert (used["faiss_searches"], used["host_searches"], caplog.text) == (1, 0, "")
+
+
+def test_the_gpu_s_shorter_lists_find_what_the_cpu_s_do(monkeypatch):
+    monkeypatch.setattr(gpu_index, "_ENTRIES_PER_LIST", 10)
+    keys, queries = clustered(6000, 32), clustered(40, 32, seed=1)
+    segments = [segment_of(keys)]
+    memory = Memory([Shard(segments, Index.build(segments, threads=1))], Rule(8))
+    exact = exact_distances(segments, queries)
+    for nprobe in (2, None):
+        usual = recall(memory.search(queries, 8, nprobe)[2], exact)
+        assert recall(search(memory, queries, 8, nprobe)[2], exact) >= usual - 0.05
+    assert recall(search(memory, queries, 8, nprobe=128)[2], exact) == 1
 
 
 def test_lists_found_on_the_gpu_make_an_ordinary_index(tmp_path):

@@ -191,7 +191,12 @@ def test_shortcuts_are_off_where_more_than_the_best_matters(systems, settings):
         list(system.engine.run(system.search(s, beam=4, exact=e, **settings) for s in SOURCES))
         for e in (False, True)
     )
-    assert default == exact
+    # On a GPU, the last bits depend on which sentences share a batch.
+    tolerance = 1e-4 if system.engine.device == "cuda" else 0
+    for ours, theirs in zip(default, exact, strict=True):
+        for own, other in zip(ours, theirs, strict=True):
+            assert own.tokens == other.tokens
+            np.testing.assert_allclose(own.token_scores, other.token_scores, 0, tolerance)
 
 
 @pytest.mark.parametrize("name", ["model", "store", "ensemble", "ensemble-store"])

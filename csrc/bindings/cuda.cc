@@ -49,6 +49,8 @@ DeviceShard read_shard(py::handle placed, int width) {
   shard.entries = copy.attr("entries").cast<const DeviceEntries*>();
   shard.matrix = copy.attr("matrix").cast<const PackedMatrix*>();
   shard.candidates = copy.attr("candidates").cast<int>();
+  shard.centroids = copy.attr("centroids").cast<const PackedMatrix*>();
+  shard.probes = placed.attr("probes").cast<int>();
   if (!index.is_none()) shard.index = index.cast<FaissIndex>();
   shard.removed_count = py::len(placed.attr("removed"));
   shard.removed = upload_ids(placed.attr("removed"), "removed pairs", shard.removed_count);

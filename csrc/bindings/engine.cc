@@ -3,6 +3,8 @@
 
 #include <unistd.h>
 
+#include <numeric>
+
 #include "bindings/callbacks.h"
 #include "cpu/screen.h"
 #include "retrieval/memory.h"
@@ -76,11 +78,21 @@ OwnedRequest make_request(std::vector<int32_t> source, const SearchRules& rules,
   return owned;
 }
 
-py::list outputs_of(const JobHandle& handle) {
-  py::list outputs;
+// The best `count` as (tokens, score, each token's score). The rest never become Python objects.
+py::list best_outputs(const JobHandle& handle, size_t count, double length_penalty) {
+  std::vector<std::pair<double, const Output*>> ranked;
   for (const Output& output : handle.finished().outputs)
-    outputs.append(py::make_tuple(output.tokens, output.scores));
-  return outputs;
+    ranked.emplace_back(output.scores.back() / std::pow(output.tokens.size(), length_penalty),
+                        &output);
+  std::ranges::stable_sort(ranked, std::greater(), [](const auto& each) { return each.first; });
+  ranked.resize(std::min(count, ranked.size()));
+  py::list best;
+  for (const auto& [score, output] : ranked) {
+    std::vector<double> steps(output->scores.begin(), output->scores.end());
+    std::adjacent_difference(steps.begin(), steps.end(), steps.begin());
+    best.append(py::make_tuple(output->tokens, score, steps));
+  }
+  return best;
 }
 
 py::dict trace_of(const JobHandle& handle) {
@@ -163,7 +175,7 @@ void bind_engine(py::module_& module) {
   py::class_<JobHandle>(module, "Job")
       .def("done", [](const JobHandle& handle) { return handle.job->done(); })
       .def("cancel", [](const JobHandle& handle) { handle.job->cancel(); })
-      .def("outputs", outputs_of)
+      .def("best_outputs", best_outputs)
       .def("trace", trace_of)
       .def("decoder_rows", [](const JobHandle& handle) { return handle.finished().decoder_rows; });
 

@@ -1,5 +1,6 @@
-// Attention over lists of cache entries. A warp takes one head of one row. A group of its lanes
-// spans the head's columns and keeps a running softmax of every few keys; the groups merge last.
+// Attention over lists of cache entries. A warp takes one row, and each group of its lanes spans a
+// head's columns and keeps a running softmax. The groups take a head each, which costs least, or,
+// where that would leave the GPU idle, they share out one head's keys and merge at the end.
 #include <cfloat>
 
 #include "cuda/block.cuh"
@@ -7,8 +8,9 @@
 namespace knnmt::cuda {
 namespace {
 
-// Of one head and neighbouring rows, since a sentence's hypotheses read much the same keys.
+// A block has neighbouring rows, since a sentence's hypotheses read much the same keys.
 constexpr int kAttentionWarps = 8;
+constexpr int kFillingHeads = 4096;  // over all rows
 
 // One head of one row, and its view of the cache.
 template <class Element>
@@ -37,16 +39,19 @@ struct Keys {
   int head, count, position;
 };
 
-// A group has `Lanes` lanes, and each holds `Parts` vectors of `Size` columns.
-template <class Element, int Size, int Lanes, int Parts>
+// A group has `Lanes` lanes, and each holds `Parts` vectors of `Size` columns. A warp takes `Heads`
+// heads.
+template <class Element, int Size, int Lanes, int Parts, int Heads = 1>
 __global__ void __launch_bounds__(kAttentionWarps* kWarp) attend_kernel(AttendOp both) {
-  constexpr int kGroups = kWarp / Lanes;
-  constexpr int kAhead = Parts == 1 ? 4 : 1;  // keys that a group loads at once
+  constexpr int kSpan = Lanes * Heads, kGroups = kWarp / kSpan;  // groups for each head
+  constexpr int kAhead = Parts == 1 ? 4 : 1;                     // keys that a group loads at once
   follow_earlier_kernels();
   const AttentionOp& op = both.attention;
-  const int row = blockIdx.x / op.heads * kAttentionWarps + warp(), head = blockIdx.x % op.heads;
+  const int per_row = op.heads / Heads, piece = blockIdx.x % per_row;
+  const int row = blockIdx.x / per_row * kAttentionWarps + warp(),
+            head = piece * Heads + lane() % kSpan / Lanes;
   if (row >= op.rows.count) return;
-  const int group = lane() / Lanes, width = op.heads * op.head_width, begin = head * op.head_width;
+  const int group = lane() / kSpan, width = op.heads * op.head_width, begin = head * op.head_width;
   const size_t own = size_t(row) * op.query_stride + begin;
   const Keys<Element> keys(op, row, head);
   const auto column = [&](int part) { return (part * Lanes + lane() % Lanes) * Size; };
@@ -57,6 +62,13 @@ __global__ void __launch_bounds__(kAttentionWarps* kWarp) attend_kernel(AttendOp
     }
   };
 
+  int32_t entries[kAhead];  // read a round early
+  const auto read_entries = [&](int first) {
+#pragma unroll
+    for (int i = 0; i < kAhead; ++i)
+      entries[i] = keys.entries[min(first + i * kGroups + group, keys.count - 1)];
+  };
+  read_entries(0);
   Vector<float, Size> query[Parts] = {}, sums[Parts] = {};
   for_parts([&](int part, int column) { query[part] = load<Size>(both.queries, own + column); });
   if (both.fresh.data) {
@@ -76,7 +88,7 @@ __global__ void __launch_bounds__(kAttentionWarps* kWarp) attend_kernel(AttendOp
     float scores[kAhead];
 #pragma unroll
     for (int i = 0; i < kAhead; ++i) {
-      addresses[i] = keys.of_entry(keys.entries[min(place(i), keys.count - 1)]);
+      addresses[i] = keys.of_entry(entries[i]);
       scores[i] = place(i) < keys.count ? keys.bias(place(i)) : -kInfinity;
     }
     Vector<Element, Size> key[kAhead][Parts], value[kAhead][Parts];
@@ -87,6 +99,8 @@ __global__ void __launch_bounds__(kAttentionWarps* kWarp) attend_kernel(AttendOp
       key[j / Parts][j % Parts] = load<Size>(address);
       value[j / Parts][j % Parts] = load<Size>(address + width);
     }
+
+    read_entries(first + kAhead * kGroups);
 
     float raised = top;
 #pragma unroll
@@ -112,12 +126,12 @@ __global__ void __launch_bounds__(kAttentionWarps* kWarp) attend_kernel(AttendOp
     }
   }
 
-  float share = __expf(top - across_warp(top, Largest(), kWarp, Lanes));
-  share /= across_warp(share * total, Sum(), kWarp, Lanes);
+  float share = __expf(top - across_warp(top, Largest(), kWarp, kSpan));
+  share /= across_warp(share * total, Sum(), kWarp, kSpan);
 #pragma unroll
   for (int j = 0; j < Parts * Size; ++j) {
     float& sum = sums[j / Size].values[j % Size];
-    sum = across_warp(share * sum, Sum(), kWarp, Lanes);
+    sum = across_warp(share * sum, Sum(), kWarp, kSpan);
   }
   if (group == 0) {
     for_parts([&](int part, int column) {
@@ -125,7 +139,7 @@ __global__ void __launch_bounds__(kAttentionWarps* kWarp) attend_kernel(AttendOp
       put(both.packed, row, begin + column, sums[part]);
     });
   }
-  if (head == 0) put_padding(both.packed, row, lane(), kWarp);
+  if (piece == 0) put_padding(both.packed, row, lane(), kWarp);
 }
 
 // A warp takes all heads of a row in turn, so that they are summed in one order.
@@ -153,30 +167,33 @@ __global__ void average_attention_kernel(AttendOp both) {
   }
 }
 
-using AttentionKernel = void (*)(AttendOp);
-
 template <class Element>
-AttentionKernel fitting_kernel(const AttentionOp& op) {
+Launch<AttendOp> fitting_launch(const AttendOp& op) {
   constexpr int kSize = 16 / sizeof(Element);
-  if ((op.head_width | op.query_stride | op.cache.stride | op.cache.offset) % kSize == 0) {
-    if (op.head_width <= 8 * kSize) return attend_kernel<Element, kSize, 8, 1>;
-    if (op.head_width <= kWarp * kSize) return attend_kernel<Element, kSize, kWarp, 1>;
-  }
-  return attend_kernel<Element, 1, kWarp, kMaxHeadWidth / kWarp>;
+  const AttentionOp& own = op.attention;
+  const auto launch = [&](void (*kernel)(AttendOp), int heads = 1) -> Launch<AttendOp> {
+    return {kernel, dim3(pieces(own.rows.count, kAttentionWarps) * (own.heads / heads)),
+            kAttentionWarps * kWarp, op, Start::kEarly};
+  };
+  const bool aligned =
+      (own.head_width | own.query_stride | own.cache.stride | own.cache.offset) % kSize == 0;
+  if (!aligned || own.head_width > kWarp * kSize)
+    return launch(attend_kernel<Element, 1, kWarp, kMaxHeadWidth / kWarp>);
+  if (own.head_width > 8 * kSize) return launch(attend_kernel<Element, kSize, kWarp, 1>);
+  if (own.heads % 4 || own.rows.count * own.heads < knob("X_HEADS", kFillingHeads))
+    return launch(attend_kernel<Element, kSize, 8, 1>);
+  return launch(attend_kernel<Element, kSize, 8, 1, 4>, 4);
 }
 
 }  // namespace
 
 Launch<AttendOp> attend(const AttendOp& op) {
-  const AttentionOp& own = op.attention;
-  return {op.precision == Precision::kFloat32 ? fitting_kernel<float>(own)
-                                              : fitting_kernel<BFloat16>(own),
-          dim3(pieces(own.rows.count, kAttentionWarps) * own.heads), kAttentionWarps * kWarp, op,
-          Start::kEarly};
+  return op.precision == Precision::kFloat32 ? fitting_launch<float>(op)
+                                             : fitting_launch<BFloat16>(op);
 }
 
 Launch<AttendOp> average_attention(const AttendOp& op) {
-  AttentionKernel kernel = average_attention_kernel<float>;
+  void (*kernel)(AttendOp) = average_attention_kernel<float>;
   if (op.precision == Precision::kBFloat16) kernel = average_attention_kernel<BFloat16>;
   return {kernel, dim3(pieces(op.attention.rows.count, kAttentionWarps)), kAttentionWarps * kWarp,
           op};

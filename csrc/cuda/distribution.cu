@@ -7,9 +7,7 @@ namespace {
 constexpr int kMostDenseThreads = 1024;
 
 // With wide blocks few rows are under way at once, so more of each is cached for its second pass.
-int dense_threads(int vocabulary) {
-  return vocabulary < 16384 ? 256 : knob("X_DENSE", kMostDenseThreads);
-}
+int dense_threads(int vocabulary) { return vocabulary < 16384 ? 256 : kMostDenseThreads; }
 
 template <class Element>
 __global__ void __launch_bounds__(kMostDenseThreads) mix_kernel(DenseOp op) {

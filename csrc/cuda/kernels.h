@@ -127,6 +127,8 @@ struct SortedPairs {
 
 // A shard's entries, and those of them that a query must not find.
 struct Entries {
+  KNNMT_PORTABLE bool hides() const { return removed.count || excluded.count; }
+
   const Segment* segments;
   int segment_count, width;
   int64_t first;  // the number of its first entry in the whole memory
@@ -140,7 +142,7 @@ struct alignas(16) Hit {
   int64_t entry;
 };
 
-// The ids of each row's `count` highest scores among the entries that are not hidden, or -1.
+// The ids of each row's `count` highest scores, but for hidden entries, or -1.
 struct ProposeOp {
   Entries entries;
   const float* scores;  // [rows, size]

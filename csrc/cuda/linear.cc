@@ -19,7 +19,7 @@ Buffer make(Create create, Destroy destroy, Arguments... arguments) {
 
 // Whether `multiply_few_rows` takes this input.
 bool are_few(int rows, int width, Precision precision) {
-  return rows <= knob("X_FEW", kFewRows) && width % 8 == 0 && precision == Precision::kBFloat16;
+  return rows <= kFewRows && width % 8 == 0 && precision == Precision::kBFloat16;
 }
 
 int packed_stride(int width) { return round_up(width + kBiasTerms, kDepthAlignment); }

@@ -16,8 +16,6 @@ constexpr int64_t kProjectedAtOnce = 1 << 18;
 
 std::mutex faiss_mutex;  // a GPU index takes one search at a time
 
-bool hides(const Entries& entries) { return entries.removed.count || entries.excluded.count; }
-
 }  // namespace
 
 DeviceEntries::DeviceEntries(std::vector<Segment> segments, int width) {
@@ -117,17 +115,22 @@ void Retriever::retrieve(const DeviceMemory& memory, const Query& query, const N
   queue_.push(keep_nearest({hits, query.rows, count, query.k, found}));
 }
 
-int Retriever::scan(const DeviceShard& shard, MeasureOp op) {
-  const int size = shard.matrix->outputs;
-  const int block = std::clamp<size_t>(kMostScores / size, 1, op.rows);
-  op.count = std::min(op.count, size);
-  float* scores = products_.reserve(stream_, size_t(block) * size);
-  int64_t* ids = ids_.reserve(stream_, size_t(op.rows) * op.count);
-  for (size_t first = 0; first < size_t(op.rows); first += block) {
-    const int rows = std::min<int>(block, op.rows - first);
-    stream_.linear({shard.matrix, op.queries + first * op.entries.width, rows, scores});
-    queue_.push(propose({op.entries, scores, rows, size, op.count, ids + first * op.count}));
+void Retriever::find_best(const Matrix& matrix, const float* queries, ProposeOp op) {
+  const int rows = op.rows, block = std::clamp<size_t>(kMostScores / matrix.outputs, 1, rows);
+  float* scores = scores_.reserve(stream_, size_t(block) * matrix.outputs);
+  op.scores = scores;
+  op.size = matrix.outputs;
+  for (int first = 0; first < rows; first += block, op.ids += size_t(block) * op.count) {
+    op.rows = std::min(block, rows - first);
+    stream_.linear({&matrix, queries + size_t(first) * matrix.inputs, op.rows, scores});
+    queue_.push(propose(op));
   }
+}
+
+int Retriever::scan(const DeviceShard& shard, MeasureOp op) {
+  op.count = std::min(op.count, shard.matrix->outputs);
+  int64_t* ids = ids_.reserve(stream_, size_t(op.rows) * op.count);
+  find_best(*shard.matrix, op.queries, {op.entries, nullptr, op.rows, 0, op.count, ids});
   op.ids = ids;
   queue_.push(measure(op));
   return op.count;
@@ -136,23 +139,30 @@ int Retriever::scan(const DeviceShard& shard, MeasureOp op) {
 int Retriever::ask_faiss(const DeviceShard& shard, MeasureOp op, int k) {
   const float* queries = op.queries;
   if (shard.matrix) {
-    float* projected = products_.reserve(stream_, size_t(op.rows) * shard.matrix->outputs);
+    float* projected = projected_.reserve(stream_, size_t(op.rows) * shard.matrix->outputs);
     stream_.linear({shard.matrix, op.queries, op.rows, projected});
     queries = projected;
   }
+  int64_t* lists = nullptr;
+  if (shard.centroids && shard.index->takes_lists()) {  // Faiss would not use the tensor cores
+    lists = lists_.reserve(stream_, size_t(op.rows) * shard.probes);
+    list_distances_.reserve(stream_, size_t(op.rows) * shard.probes);  // wanted, but never used
+    find_best(*shard.centroids, queries, {{}, nullptr, op.rows, 0, shard.probes, lists});
+  }
   // Faiss cannot skip hidden entries, so it is asked for spares, and for more if they run out.
-  if (hides(op.entries)) op.count *= 2;
+  if (op.entries.hides()) op.count *= 2;
   for (;; op.count *= 4) {
     op.count = std::min(op.count, kFaissMostCandidates);
-    call_faiss(*shard.index, queries, op);
+    call_faiss(*shard.index, queries, lists, op);
     queue_.push(measure(op));
-    if (!hides(op.entries) || op.count == kFaissMostCandidates) return op.count;
+    if (!op.entries.hides() || op.count == kFaissMostCandidates) return op.count;
     queue_.push(find_shortfall({op, k, is_short_.reserve(stream_, op.rows)}));
     if (!std::ranges::count(download(stream_, is_short_.get(), op.rows), 1)) return op.count;
   }
 }
 
-void Retriever::call_faiss(const FaissIndex& index, const float* queries, MeasureOp& op) {
+void Retriever::call_faiss(const FaissIndex& index, const float* queries, const int64_t* lists,
+                           MeasureOp& op) {
   op.estimates = estimates_.reserve(stream_, size_t(op.rows) * op.count);
   op.ids = ids_.reserve(stream_, size_t(op.rows) * op.count);
   const auto hand_over = [&](cudaStream_t from, cudaStream_t to) {
@@ -164,7 +174,12 @@ void Retriever::call_faiss(const FaissIndex& index, const float* queries, Measur
   const std::lock_guard lock(faiss_mutex);
   hand_over(ours, faiss_stream());
   try {
-    index.search(op.rows, queries, op.count, estimates_.get(), ids_.get());
+    if (lists) {
+      index.search_lists(op.rows, queries, op.count, lists, list_distances_.get(), estimates_.get(),
+                         ids_.get());
+    } else {
+      index.search(op.rows, queries, op.count, estimates_.get(), ids_.get());
+    }
   } catch (const std::exception& error) {
     cudaStreamSynchronize(faiss_stream());  // before our buffers go
     const std::string cause = error.what();

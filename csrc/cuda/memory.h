@@ -41,6 +41,9 @@ struct DeviceShard {
   // With an index, the projection of its queries, if any. Without, it scores every entry.
   const Matrix* matrix = nullptr;
   std::optional<FaissIndex> index;
+  // If set, it scores the index's lists, and Faiss is handed the best `probes`.
+  const Matrix* centroids = nullptr;
+  int probes = 0;
   int candidates = 0;  // the fewest to re-rank
   Buffer removed;      // sorted pairs
   int removed_count = 0;
@@ -71,13 +74,17 @@ class Retriever {
   int ask_faiss(const DeviceShard& shard, MeasureOp op, int k);
   int ask_host(const DeviceShard& shard, const Query& query, int64_t first, int threads, Hit* hits);
 
-  void call_faiss(const FaissIndex& index, const float* queries, MeasureOp& op);
+  // Runs `op` on the scores that `matrix` gives the queries.
+  void find_best(const Matrix& matrix, const float* queries, ProposeOp op);
+  // Faiss chooses the lists itself if `lists` is null.
+  void call_faiss(const FaissIndex& index, const float* queries, const int64_t* lists,
+                  MeasureOp& op);
 
   Stream& stream_;
   Queue& queue_;
   Buffer handover_;  // an event
-  Scratch<float> products_, estimates_;
-  Scratch<int64_t> ids_;
+  Scratch<float> scores_, projected_, list_distances_, estimates_;
+  Scratch<int64_t> lists_, ids_;
   Scratch<int32_t> excluded_, is_short_;
   Scratch<Hit> hits_;
 };

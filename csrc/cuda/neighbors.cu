@@ -32,7 +32,7 @@ __device__ bool contains(SortedPairs pairs, int32_t pair) {
 
 __device__ bool is_usable(const Entries& entries, Place place) {
   if (!place.segment) return false;
-  if (!entries.removed.count && !entries.excluded.count) return true;
+  if (!entries.hides()) return true;
   const int32_t pair = place.segment->pairs[place.index];
   return !contains(entries.removed, pair) && !contains(entries.excluded, pair);
 }
@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(kProposeThreads) propose_kernel(ProposeOp op) 
   if (warp() != 0) return;
   list_best(
       scores, heads, seconds, op.count,
-      [&](int id) { return is_usable(op.entries, locate(op.entries, id)); },
+      [&](int id) { return !op.entries.hides() || is_usable(op.entries, locate(op.entries, id)); },
       [&](int place, Candidate candidate) { op.ids[row * op.count + place] = candidate.token; });
 }
 

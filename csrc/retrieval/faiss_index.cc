@@ -11,10 +11,16 @@ namespace {
 
 constexpr char kFlatTable[] = "_ZTVN5faiss9IndexFlatE";
 constexpr char kFlatSearch[] = "_ZNK5faiss9IndexFlat6searchElPKflPfPlPKNS_16SearchParametersE";
-constexpr char kFastScanTable[] = "_ZTVN5faiss18IndexIVFPQFastScanE";
-constexpr char kFastScanSearchLists[] =
-    "_ZNK5faiss16IndexIVFFastScan18search_preassignedElPKflPKlS2_PfPlbPKNS_"
-    "19SearchParametersIVFEPNS_13IndexIVFStatsE";
+// The virtual table of each class whose lists we can choose, and how its function's symbol begins.
+constexpr const char* kListSearchers[][2] = {
+    {"_ZTVN5faiss18IndexIVFPQFastScanE",
+     "_ZNK5faiss16IndexIVFFastScan18search_preassignedElPKflPKlS2_"},
+    {"_ZTVN5faiss23IndexIVFScalarQuantizerE",
+     "_ZNK5faiss8IndexIVF18search_preassignedElPKflPKlS2_"},
+    {"_ZTVN5faiss3gpu26GpuIndexIVFScalarQuantizerE",
+     "_ZNK5faiss3gpu11GpuIndexIVF18search_preassignedElPKflPKlS3_"},
+};
+constexpr char kLaterParameters[] = "PfPlbPKNS_19SearchParametersIVFEPNS_13IndexIVFStatsE";
 constexpr char kInterruptHook[] = "_ZN5faiss17InterruptCallback8instanceE";
 constexpr int kSlotsToTry = 24;
 
@@ -63,10 +69,13 @@ FaissIndex::FaissIndex(const std::string& library, const void* index, const void
   }
   if (!search_) throw std::runtime_error("search is not in its virtual table");
 
-  // Only for this very class: a subclass could override the function.
-  void* fast_scan_table = dlsym(handle, kFastScanTable);
-  if (fast_scan_table && own == functions_of(fast_scan_table))
-    search_lists_ = reinterpret_cast<SearchLists>(dlsym(handle, kFastScanSearchLists));
+  // Only for these very classes: a subclass could override the function.
+  for (const auto& [table_name, function] : kListSearchers) {
+    void* table = dlsym(handle, table_name);
+    if (!table || own != functions_of(table)) continue;
+    const std::string symbol = std::string(function) + kLaterParameters;
+    search_lists_ = reinterpret_cast<SearchLists>(dlsym(handle, symbol.c_str()));
+  }
 
   MainThreadInterrupts::install(handle);
 

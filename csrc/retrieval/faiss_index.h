@@ -18,7 +18,7 @@ class FaissIndex {
   // Missing neighbours get id -1. Runs on the calling thread alone.
   void search(int64_t rows, const float* queries, int64_t k, float* distances, int64_t* ids) const;
 
-  // Whether the index is a FastScan IVF, whose lists we can choose ourselves.
+  // Whether the index is an IVF whose lists we can choose ourselves.
   bool takes_lists() const { return search_lists_ != nullptr; }
   // `lists` and `list_distances` are [rows, the parameters' nprobe].
   void search_lists(int64_t rows, const float* queries, int64_t k, const int64_t* lists,

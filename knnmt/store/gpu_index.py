@@ -6,7 +6,6 @@ Nothing of it is saved, so a store is the same whichever device built it.
 from __future__ import annotations
 
 import logging
-import os
 import threading
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,7 +13,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from knnmt.devices import cuda_module
+from knnmt.devices import cuda_module, load_cublas
 from knnmt.errors import DeviceError
 from knnmt.memory import FLAT_CANDIDATES, INDEX_CANDIDATES, Memory, Shard
 from knnmt.models.spec import Floats
@@ -22,7 +21,10 @@ from knnmt.rule import Rule
 from knnmt.store import faiss_gpu
 from knnmt.store.index import Index, checked_handle, first_line, native_handle, sample_keys
 
-_TRAINING_KEYS = 8192  # only the range of each dimension is learnt
+# Faiss's GPU scan is slow for each code, so lists are short; but each probe has a cost too.
+_ENTRIES_PER_LIST = 120
+_MOST_LISTS = 16384  # more would make filling them slow
+_SAMPLES_PER_LIST, _ROUNDS = 32, 6
 _MOST_PROBES = 2048  # Faiss's limit on the GPU
 _CHECKED_QUERIES = 16
 _NOTHING = np.empty(0, np.int32)
@@ -41,21 +43,31 @@ class _Copy:
     matrix: Any
     candidates: int = FLAT_CANDIDATES
     index: Any = None
+    centroids: Any = None  # scores the lists of a derived index
     lists: int = 0
-    handles: dict[int | None, tuple[Any, Any]] = field(default_factory=dict)
+    # The CPU index's, in which `nprobe` is counted.
+    saved_lists: int = 0
+    usual_nprobe: int = 0
+    handles: dict[int, tuple[Any, Any]] = field(default_factory=dict)
 
-    def handle(self, nprobe: int | None) -> Any:
+    def probes(self, nprobe: int | None) -> int:
+        """With lists n times shorter, √n times as many probes find as much."""
+        nprobe = nprobe or self.usual_nprobe
+        if nprobe >= self.saved_lists:
+            return min(self.lists, _MOST_PROBES)
+        return min(round(nprobe * (self.lists / self.saved_lists) ** 0.5), _MOST_PROBES)
+
+    def handle(self, probes: int) -> Any:
         if self.index is None:
             return None
-        if nprobe not in self.handles:
+        if probes not in self.handles:
             import faiss
 
-            probes = min(nprobe or 0, self.lists, _MOST_PROBES)
             parameters = faiss.SearchParametersIVF(nprobe=probes) if probes else None
             # Only the first is checked: later, a worker may be searching, and Faiss allows one.
             attach = native_handle if self.handles else checked_handle
-            self.handles[nprobe] = attach(self.index, parameters), parameters
-        return self.handles[nprobe][0]
+            self.handles[probes] = attach(self.index, parameters), parameters
+        return self.handles[probes][0]
 
 
 class _Placed:
@@ -66,7 +78,8 @@ class _Placed:
     ) -> None:
         self.size, self.removed, self.copy = len(shard), removed, copy
         self.replaced_tokens, self.reach = shard.replaced_tokens, shard.reach if emphasis else 0
-        self.index = copy and copy.handle(nprobe)
+        self.probes = copy.probes(nprobe) if copy else 0
+        self.index = copy and copy.handle(self.probes)
         plain = shard if shard.replaced_tokens is None else Shard(shard.segments, shard.index)
         self.plain = Memory([plain], Rule(1), removed)
         self.host = None if copy else self.plain.native(nprobe)
@@ -77,6 +90,7 @@ def on_gpu(memory: Memory, nprobe: int | None, threads: int, emphasis: bool = Tr
     with _lock:
         views = _memories.setdefault(memory, {})
         if (nprobe, emphasis) not in views:
+            load_cublas()
             shards = [
                 _Placed(shard, _copy_of(shard), removed, nprobe, emphasis)
                 for shard, removed in memory.parts
@@ -132,38 +146,43 @@ def _copy_indexed(shard: Shard, index: Index) -> _Copy:
     has_keys = all(segment.keys is not None for segment in shard.segments)
     derived = index.projection is not None and has_keys
     if derived:
-        host, projection = _byte_index(shard, index), index.projection
+        host, projection = _derived_index(shard, index), index.projection
     else:
         host, projection = _without_transforms(index)
     # Each code has an id beside it, and lists grow with some slack.
     index_bytes = len(shard) * (host.code_size + 8) * 3 // 2
     entries = _upload(shard, index_bytes + faiss_gpu.SCRATCH_BYTES)
     matrix = None if projection is None else _matrix(projection[:, :-1], projection[:, -1])
-    lists = host.nlist if isinstance(host, faiss.IndexIVF) else 0
-    copy = _Copy(entries, matrix, INDEX_CANDIDATES, faiss_gpu.clone(host), lists)
+    copy = _Copy(entries, matrix, INDEX_CANDIDATES, faiss_gpu.clone(host))
+    if saved := faiss.try_extract_index_ivf(index.faiss_index):
+        copy.lists, copy.saved_lists, copy.usual_nprobe = host.nlist, saved.nlist, saved.nprobe
     if derived:
+        copy.centroids = _matrix(
+            host.quantizer.reconstruct_n(0, host.nlist), np.zeros(host.nlist, np.float32)
+        )
         add = copy.index.add_c  # the form that takes an address on the device
         entries.project(matrix, lambda rows, at: add(rows, faiss.cast_integer_to_float_ptr(at)))
     _check(shard, copy, has_keys)
     return copy
 
 
-def _byte_index(shard: Shard, index: Index) -> Any:
-    """FastScan has no GPU form. This empty index has its lists, and codes of whole bytes."""
+def _derived_index(shard: Shard, index: Index) -> Any:
+    """FastScan has no GPU form. This empty index has a byte for each of the same dimensions."""
     import faiss
 
     own = index.faiss_index
-    kind = os.environ.get("X_CODES", "SQ8")  # KNOB
-    if kind == "PQ":
-        derived = faiss.index_factory(own.d, f"IVF{own.nlist},PQ{own.d // 4}np")
-        derived.pq.cp.niter, derived.pq.cp.min_points_per_centroid = 10, 1
-    else:
-        derived = faiss.index_factory(own.d, f"IVF{own.nlist},SQ8")
-    if kind == "SQ8u":
-        derived.by_residual, derived.sq.qtype = False, faiss.ScalarQuantizer.QT_8bit_uniform
-    derived.quantizer.add(np.asarray(own.quantizer.reconstruct_n(0, own.nlist)))
-    derived.nprobe = min(own.nprobe, _MOST_PROBES)
-    derived.train(index.project(np.concatenate(list(sample_keys(shard.segments, _TRAINING_KEYS)))))
+    lists = max(own.nlist, min(len(shard) // _ENTRIES_PER_LIST // 8 * 8, _MOST_LISTS))
+    blocks = sample_keys(shard.segments, lists * _SAMPLES_PER_LIST)
+    sample = np.concatenate([index.project(block) for block in blocks])
+    # A centroid near the mean gathers a huge list that most queries probe. On a sphere none is.
+    means = faiss.Clustering(own.d, lists)
+    means.spherical, means.niter, means.min_points_per_centroid = True, _ROUNDS, 1
+    means.train(sample, faiss_gpu.clone(faiss.IndexFlatL2(own.d)))
+    derived = faiss.index_factory(own.d, f"IVF{lists},SQ8")
+    # The projection spreads all dimensions alike, and one range for all is the quickest to decode.
+    derived.by_residual, derived.sq.qtype = False, faiss.ScalarQuantizer.QT_8bit_uniform
+    derived.quantizer.add(faiss.vector_to_array(means.centroids).reshape(lists, -1))
+    derived.train(sample)
     return derived
 
 

@@ -73,7 +73,7 @@ class SubwordTokenizer:
         self._prefix, self._suffix = prefix, [tokens.eos, *suffix]
         self._opening = opening or tokens.forced
         self._size = len(spec.output.weight)
-        self._writes = cache(target.keeps)
+        self._writes, self._spelling = cache(target.keeps), cache(self._spell)
         for side, rows in [(source, len(spec.encoder.embeddings)), (target, self._size)]:
             if any(token not in side.special for token in range(rows, len(side.pieces))):
                 raise ModelError(
@@ -140,7 +140,7 @@ class SubwordTokenizer:
         ids = self._target.encode(_MARKER)
         return None if self._target.unk in ids else ids[-len(_MARKER.encode()) :]
 
-    def _spelling(self, token: int) -> bytes:
+    def _spell(self, token: int) -> bytes:
         if token >= self._size:
             return chr(token - self._size).encode(errors="replace")
         if token in self._target.special or token >= len(self._target.pieces):
