@@ -100,7 +100,7 @@ def test_the_default_index_finds_what_the_cpu_s_does(width, caplog):
 
     exact = exact_distances(segments, queries)
     np.testing.assert_allclose(distances, np.take_along_axis(exact, entries, 1), rtol=1e-4)
-    assert recall(entries, exact) >= recall(memory.search(queries, 8)[2], exact) - 0.03
+    assert recall(entries, exact) >= recall(memory.search(queries, 8)[2], exact) - 0.02
     assert recall(search(memory, queries[:10], 8, nprobe=10**6)[2], exact[:10]) == 1
     assert (used["faiss_searches"], used["host_searches"], caplog.text) == (1, 0, "")
 

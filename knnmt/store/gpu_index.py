@@ -53,9 +53,11 @@ class _Copy:
     def probes(self, nprobe: int | None) -> int:
         """With lists n times shorter, √n times as many probes find as much."""
         nprobe = nprobe or self.usual_nprobe
-        if nprobe >= self.saved_lists:
-            return min(self.lists, _MOST_PROBES)
-        return min(round(nprobe * (self.lists / self.saved_lists) ** 0.5), _MOST_PROBES)
+        if self.centroids:
+            nprobe += nprobe // 4  # lists on a sphere find a little less
+        share = (self.lists / max(self.saved_lists, 1)) ** 0.5
+        wanted = round(nprobe * share) if nprobe < self.saved_lists else self.lists
+        return min(wanted, _MOST_PROBES)
 
     def handle(self, probes: int) -> Any:
         if self.index is None:
