@@ -18,8 +18,8 @@ COPIED := $(PROJECT) README.md LICENSE csrc knnmt bench docs examples python_tes
 
 # `make gpu-check` has an environment of its own, because faiss-gpu and faiss-cpu cannot share one.
 GPU_VENV ?= .venv-gpu
-SANITIZED_GPU_TESTS = --error-exitcode 1 --kernel-name kns=knnmt $(GPU_PYTHON) -m pytest \
-	-k "cuda and not real_weights" $(addprefix python_tests/test_,ops.py cuda_engine.py cuda_retrieval.py)
+SANITIZED_GPU_TESTS = $(GPU_PYTHON) -m pytest -k "cuda and not real_weights" \
+	$(addprefix python_tests/test_,ops.py cuda_engine.py cuda_retrieval.py)
 
 .PHONY: demo install test lint format sanitize cuda-build gpu-check clean
 
@@ -75,11 +75,18 @@ GPU_PYTHON := $(GPU_VENV)/bin/python
 gpu-check: $(GPU_VENV)/.gpu
 endif
 # Needs a GPU. The first line fails without one, or the tests would fall back on the emulator.
+# Told to skip cuBLAS's bfloat16 kernels, racecheck crashes in them, and otherwise it reports on them.
+# So it sees every kernel, and its log is searched for ours.
 gpu-check:
 	$(GPU_PYTHON) -c "from knnmt.self_check import check_gpu; check_gpu()"
 	$(GPU_PYTHON) -m pytest -k cuda
-	compute-sanitizer --tool memcheck $(SANITIZED_GPU_TESTS)
-	compute-sanitizer --tool racecheck $(SANITIZED_GPU_TESTS)
+	compute-sanitizer --tool memcheck --error-exitcode 1 --kernel-name kns=knnmt \
+		$(SANITIZED_GPU_TESTS)
+	mkdir -p build
+	compute-sanitizer --tool racecheck --print-limit 0 --log-file build/racecheck.log \
+		$(SANITIZED_GPU_TESTS)
+	grep "RACECHECK SUMMARY" build/racecheck.log
+	! grep -E "access at .*knnmt|Internal" build/racecheck.log
 	$(GPU_PYTHON) -m bench.gpu $(BENCH)
 
 $(GPU_VENV)/.gpu: $(PROJECT) $(NATIVE)

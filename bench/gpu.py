@@ -94,6 +94,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sizes", nargs="*", choices=SIZES, default=list(SIZES))
     parser.add_argument("--entries", nargs="*", type=int, default=[1_000_000, 50_000_000])
+    parser.add_argument("--batches", nargs="+", type=int, default=Workload.batches)
     parser.add_argument("--ctranslate2", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--profile", action="store_true", help="also list a step's kernels")
     parser.add_argument("--json", type=Path, help="also write the results to this file")
@@ -103,9 +104,10 @@ def main() -> None:
     checks = [row for vocabulary in VOCABULARIES for row in dense_kernel(vocabulary)]
     for entries in arguments.entries:
         for size in arguments.sizes:
+            workload = Workload(size, entries, batches=tuple(arguments.batches))
             # CTranslate2 has no store, so it is timed once for each size.
             ctranslate2 = arguments.ctranslate2 and entries == arguments.entries[0]
-            checks += decoding(Workload(size, entries), ctranslate2, arguments.profile)
+            checks += decoding(workload, ctranslate2, arguments.profile)
     print(table(checks), signature(), sep="\n\n")
     if arguments.json:
         arguments.json.write_text(

@@ -162,7 +162,9 @@ class Ours:
         requests = self.requests(count, self.nprobe)
         events = gpu_profile.trace(lambda: list(engine.run(requests)))
         print(
-            f"A step, of {count:,} sentences:", table(gpu_profile.summary(events, steps)), sep="\n"
+            f"A step, with {count:,} in the queue:",
+            table(gpu_profile.summary(events, steps)),
+            sep="\n",
         )
 
 

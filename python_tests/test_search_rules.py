@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from contextlib import closing
 from dataclasses import fields, replace
+from itertools import chain
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -151,10 +152,19 @@ def test_random_combinations_in_one_batch(systems, name):
     assert_follows_the_rules(system, requests)
 
 
+def assert_same(ours, theirs, engine):
+    """To the last bit, but on a GPU, where those depend on which sentences share a batch."""
+    tolerance = 1e-4 if engine.device == "cuda" else 0
+    for own, other in zip(chain(*ours), chain(*theirs), strict=True):
+        assert own.tokens == other.tokens
+        np.testing.assert_allclose(own.token_scores, other.token_scores, 0, tolerance)
+
+
 def test_a_weight_of_zero_is_the_model_alone(systems):
     store, model = systems["store"], systems["model"]
     mixed = store.engine.run(store.search(each, **USUAL, knn_weight=0) for each in SOURCES)
-    assert list(mixed) == list(model.engine.run(model.search(each, **USUAL) for each in SOURCES))
+    alone = model.engine.run(model.search(each, **USUAL) for each in SOURCES)
+    assert_same(mixed, alone, model.engine)
 
 
 @pytest.mark.parametrize("k", [1, 6])
@@ -191,12 +201,7 @@ def test_shortcuts_are_off_where_more_than_the_best_matters(systems, settings):
         list(system.engine.run(system.search(s, beam=4, exact=e, **settings) for s in SOURCES))
         for e in (False, True)
     )
-    # On a GPU, the last bits depend on which sentences share a batch.
-    tolerance = 1e-4 if system.engine.device == "cuda" else 0
-    for ours, theirs in zip(default, exact, strict=True):
-        for own, other in zip(ours, theirs, strict=True):
-            assert own.tokens == other.tokens
-            np.testing.assert_allclose(own.token_scores, other.token_scores, 0, tolerance)
+    assert_same(default, exact, system.engine)
 
 
 @pytest.mark.parametrize("name", ["model", "store", "ensemble", "ensemble-store"])

@@ -180,7 +180,7 @@ Launch<AttendOp> fitting_launch(const AttendOp& op) {
   if (!aligned || own.head_width > kWarp * kSize)
     return launch(attend_kernel<Element, 1, kWarp, kMaxHeadWidth / kWarp>);
   if (own.head_width > 8 * kSize) return launch(attend_kernel<Element, kSize, kWarp, 1>);
-  if (own.heads % 4 || own.rows.count * own.heads < knob("X_HEADS", kFillingHeads))
+  if (own.heads % 4 || own.rows.count * own.heads < kFillingHeads)
     return launch(attend_kernel<Element, kSize, 8, 1>);
   return launch(attend_kernel<Element, kSize, 8, 1, 4>, 4);
 }

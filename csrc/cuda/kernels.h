@@ -4,12 +4,6 @@
 
 #include <cuda_runtime.h>
 
-#include <cstdlib>
-inline int knob(const char* name, int usual) {
-  const char* v = getenv(name);
-  return v ? atoi(v) : usual;
-}  // KNOB
-
 #include "backend/backend.h"
 #include "backend/numbers.h"
 #include "retrieval/dense.h"

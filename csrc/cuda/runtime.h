@@ -44,7 +44,6 @@ void start(const Launch<Op>& launch, cudaStream_t stream) {
   early.val.programmaticStreamSerializationAllowed = 1;
   config.attrs = &early;
   config.numAttrs = launch.start == Start::kEarly && kernels_start_early();
-  if (!knob("X_EARLY", 1)) config.numAttrs = 0;  // KNOB
   check(cudaLaunchKernelEx(&config, launch.kernel, launch.op), "launch a kernel");
 }
 
