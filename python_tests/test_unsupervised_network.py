@@ -83,6 +83,17 @@ def test_the_paper_does_four_updates_that_spare_the_vectors_and_the_idle_decoder
     assert trainer.optimizer.param_groups[0]["lr"] == 2e-4
 
 
+@pytest.mark.parametrize("noisy", [False, True])
+@pytest.mark.parametrize("decays", [False, True])
+def test_real_pairs_get_noise_only_when_asked(noisy, decays, monkeypatch):
+    settings = Settings(method="supervised", batch=40, swaps=1, noisy_pairs=noisy, decays=decays)
+    sides = [Side(corpus(seed), np.arange(40), None, corpus(seed)) for seed in (1, 2)]
+    trainer, sources = Trainer(network(SHAPES[0]), sides, (), settings), []
+    monkeypatch.setattr(trainer, "_update", lambda *args: sources.append(args[1]) or torch.ones(()))
+    trainer.iterate(range(1), 0)
+    assert (sorted(sources[0].tolist()) != sorted(rows(2).tolist())) == noisy
+
+
 def test_the_papers_preset():
     settings = choose_settings("paper", False, 10)
     assert (settings.batch, settings.iterations, settings.minutes) == (50, 300_000, None)

@@ -16,7 +16,7 @@ from knnmt.unsupervised.mapping import Mapping, map_vectors, normalize, seed_pai
 from knnmt.unsupervised.matching import Hints
 from knnmt.unsupervised.settings import Settings
 from knnmt.unsupervised.trainer import Side
-from knnmt.unsupervised.vectors import learn_vectors, vectors_for
+from knnmt.unsupervised.vectors import Vectors, learn_vectors, vectors_for
 from knnmt.unsupervised.vocabulary import Vocabulary
 
 FEWEST_SENTENCES, FEWEST_WORDS = 100, 20
@@ -70,6 +70,15 @@ def make_sides(
     return sides
 
 
+def map_from_seed(
+    first: Vectors, second: Vectors, dictionary: Sequence[tuple[str, str]], settings: Settings
+) -> tuple[Mapping, Hints | None]:
+    """Also gives the hints that guided the mapping."""
+    seed = seed_pairs(first, second, dictionary or settings.seed_words)
+    hints = Hints.of(first, second).knowing(seed) if settings.hints else None
+    return map_vectors(first, second, seed, hints), hints
+
+
 def match_words(
     encoded: Sequence[tuple[Vocabulary, Corpus]], given: Given, settings: Settings, threads: int
 ) -> Matched:
@@ -79,14 +88,12 @@ def match_words(
         )
     else:
         first, second = (learn_vectors(*own, settings, threads) for own in encoded)
-    hints = Hints.of(first, second) if settings.hints else None
     if given.mapped:
+        hints = Hints.of(first, second) if settings.hints else None
         first, second = (replace(each, table=normalize(each.table)) for each in (first, second))
         mapping = Mapping(first, second, 0)
     else:
-        seed = seed_pairs(first, second, given.dictionary or settings.seed_words)
-        hints = hints and hints.knowing(seed)
-        mapping = map_vectors(first, second, seed, hints)
+        mapping, hints = map_from_seed(first, second, given.dictionary, settings)
     lexicons = make_lexicons([text for _, text in encoded], mapping, hints, settings.deciphered)
     return Matched(lexicons, mapping.seed_size, likeness(lexicons[0], mapping))
 

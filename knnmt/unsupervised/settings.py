@@ -57,6 +57,7 @@ class Settings:
     decays: bool = True  # the rate warms up and falls to zero, and gradients are clipped
     swaps: float = 0.12  # for each word
     word_dropout: float = 0.05
+    noisy_pairs: bool = False  # the sources of real pairs get that noise too
     warm_start: float = 0.15  # the share of the run that back-translates word by word
     denoising: float = 0.3  # the share over which denoising fades out; infinite keeps it
     # A decoder that learns a small text by heart stops reading its source, and back-translation
@@ -95,6 +96,7 @@ PAPER = Settings(
     decays=False,
     swaps=0.5,
     word_dropout=0.0,
+    noisy_pairs=True,
     warm_start=0.0,
     anchored=0.0,
     hidden_words=0.0,

@@ -10,9 +10,9 @@ import torch
 from knnmt.corpus.files import FilePath, malformed, read_lines
 from knnmt.errors import InputError
 from knnmt.unsupervised.corpus import WrittenText
-from knnmt.unsupervised.mapping import Mapping, map_vectors, normalize, seed_pairs
+from knnmt.unsupervised.mapping import Mapping, normalize
 from knnmt.unsupervised.matching import Hints, best_matches
-from knnmt.unsupervised.preparing import encode_text
+from knnmt.unsupervised.preparing import encode_text, map_from_seed
 from knnmt.unsupervised.settings import Settings
 from knnmt.unsupervised.vectors import Vectors, learn_vectors, require_one_width
 from knnmt.unsupervised.vocabulary import fold
@@ -41,10 +41,7 @@ def align(
     first: Vectors, second: Vectors, settings: Settings, dictionary: Sequence[tuple[str, str]] = ()
 ) -> Mapping:
     torch.manual_seed(settings.seed)
-    seed = seed_pairs(first, second, dictionary or settings.seed_words)
-    return map_vectors(
-        first, second, seed, Hints.of(first, second).knowing(seed) if settings.hints else None
-    )
+    return map_from_seed(first, second, dictionary, settings)[0]
 
 
 def induce(first: Vectors, second: Vectors, hints: bool = True) -> dict[str, str]:

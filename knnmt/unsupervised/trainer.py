@@ -84,7 +84,7 @@ class Trainer:
                 if len(own.pairs) and random.random() < self._pairs_chance(own):
                     places = self._batches["pairs", side][number]
                     sources = self._sides[1 - side].pairs.padded(places)
-                    if not settings.decays:  # the paper's program adds noise to these too
+                    if settings.noisy_pairs:
                         sources = self._noised(sources, random)
                     losses.append(self._update(1 - side, sources, side, own.pairs.padded(places)))
         return float(torch.stack(losses).mean())
