@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, is_dataclass
 from difflib import SequenceMatcher
 from functools import lru_cache
+from itertools import accumulate
+from os.path import commonprefix
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -23,7 +26,10 @@ if TYPE_CHECKING:
     from knnmt.store.inspection import Provenance
     from knnmt.text import TextHandler
 
-_FINE_DIFF = 2000  # characters; past this, difflib's shortcut keeps the time linear
+_FINE_DIFF = 2000  # items; past this, difflib's shortcut keeps the time linear
+_WORD_OR_SIGN = re.compile(r"\w+|.", re.DOTALL)
+
+Difference = tuple[str, int, int, int, int]  # one of difflib's opcodes
 
 
 @dataclass(frozen=True)
@@ -71,7 +77,16 @@ class Explanation:
     sentences: list[SentenceEvidence]
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        return {name: _plain(value) for name, value in vars(self).items()}
+
+
+def _plain(value: Any) -> Any:
+    """As `dataclasses.asdict` gives it, whose deep copies take as long as translating."""
+    if isinstance(value, list):
+        return [_plain(each) for each in value]
+    if not is_dataclass(value):
+        return value
+    return {k: _plain(v) if isinstance(v, list) else v for k, v in vars(value).items()}
 
 
 @dataclass(frozen=True)
@@ -86,8 +101,23 @@ class Explainer:
         if not isinstance(self.neighbors, int) or self.neighbors < 0:
             raise InputError(f"neighbors: expected a count, got {self.neighbors!r}.")
 
-    def explain(self, line: str, translation: Translation) -> Explanation:
-        """Scores the translation again, against the stores as the search saw them."""
+    def explain(
+        self, lines: Sequence[str], translations: Sequence[Translation]
+    ) -> list[Explanation]:
+        """Scores the translations again, against the stores as the search saw them."""
+        scored = list(map(self._sentences, lines, translations))
+        traces = self.engine.run(request for sentences in scored for _, request in sentences)
+        explanations = []
+        for line, translation, sentences in zip(lines, translations, scored, strict=True):
+            evidence = [
+                SentenceEvidence(text, self._tokens(text, request.target, trace, translation))
+                for (text, request), trace in zip(sentences, traces, strict=False)
+            ]
+            explanations.append(Explanation(line, translation.text, translation.reused, evidence))
+        return explanations
+
+    def _sentences(self, line: str, translation: Translation) -> list[tuple[str, Force]]:
+        """Each sentence as the model saw it, and the request that scores its translation."""
         tokenizer = self.engine.model.tokenizer
         if translation.reused:
             pairs = self.text.prepare_pair(line, translation.text)
@@ -98,15 +128,10 @@ class Explainer:
             texts = [sentence.text for sentence in translation.sentences]
             sources = [sentence.source for sentence in translation.sentences]
             targets = [sentence.hypotheses[0].tokens for sentence in translation.sentences]
-        traces = self.engine.run(
-            Force(source, target, self.options, translation.memory, scores=True)
-            for source, target in zip(sources, targets, strict=True)
-        )
-        sentences = [
-            SentenceEvidence(text, self._tokens(text, target, trace, translation))
-            for text, target, trace in zip(texts, targets, traces, strict=True)
+        return [
+            (text, Force(source, target, self.options, translation.memory, scores=True))
+            for text, source, target in zip(texts, sources, targets, strict=True)
         ]
-        return Explanation(line, translation.text, translation.reused, sentences)
 
     def _tokens(
         self, sentence: str, ids: Sequence[int], trace: Trace, translation: Translation
@@ -129,8 +154,9 @@ class Explainer:
 
     def _preferred(self, ids: Sequence[int], step: int, trace: Trace) -> str | None:
         votes: dict[int, float] = defaultdict(float)
-        for token, weight in zip(trace.tokens[step], trace.neighbor_weights[step], strict=True):
-            votes[int(token)] += weight
+        tokens, weights = trace.tokens[step].tolist(), trace.neighbor_weights[step].tolist()
+        for token, weight in zip(tokens, weights, strict=True):
+            votes[token] += weight
         best = max(votes, key=votes.__getitem__)
         if votes[best] <= votes[ids[step]]:
             return None
@@ -202,7 +228,28 @@ def token_span(pieces: Sequence[str], position: int, text: str) -> tuple[int, in
 
 
 @lru_cache(maxsize=64)
-def _differences(seen: str, text: str) -> Sequence[tuple[str, int, int, int, int]]:
-    if text and seen == f" {text}":  # the usual case, and a diff takes longer than translating
+def _differences(seen: str, text: str) -> list[Difference]:
+    """Words first, and then the letters of those that differ: a diff's time is quadratic."""
+    if text and seen == f" {text}":  # the usual case
         return [("delete", 0, 1, 0, 0), ("equal", 1, len(seen), 0, len(text))]
-    return SequenceMatcher(None, seen, text, autojunk=len(text) > _FINE_DIFF).get_opcodes()
+    found: list[Difference] = []
+    for kind, a, b, c, d in _compare(_WORD_OR_SIGN.findall(seen), _WORD_OR_SIGN.findall(text)):
+        if kind != "replace":
+            found.append((kind, a, b, c, d))
+            continue
+        # difflib prefers the earliest match, and would find the 1 of "%R1" in the X1 of "X1 1".
+        ending = len(commonprefix([seen[a:b][::-1], text[c:d][::-1]]))  # noqa: RUF071
+        found += _compare(seen[a : b - ending], text[c : d - ending], a, c)
+        found += [("equal", b - ending, b, d - ending, d)] if ending else []
+    return found
+
+
+def _compare(
+    seen: Sequence[str], text: Sequence[str], seen_start: int = 0, start: int = 0
+) -> Iterator[Difference]:
+    """Compares words or letters, and counts in characters from the given starts."""
+    left = list(accumulate(map(len, seen), initial=seen_start))
+    right = list(accumulate(map(len, text), initial=start))
+    matcher = SequenceMatcher(None, seen, text, autojunk=len(text) > _FINE_DIFF)
+    for kind, a, b, c, d in matcher.get_opcodes():
+        yield kind, left[a], left[b], right[c], right[d]

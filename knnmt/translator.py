@@ -134,7 +134,7 @@ class Translator(LineTranslator):
         lines, stores = list(not_text(lines)), list(self.stores)
         explainer = Explainer(self.engine, self._text, stores, self.options(**options), neighbors)
         results = self.results(lines, contexts=contexts, stores=stores, **options)
-        return [explainer.explain(*each) for each in zip(lines, results, strict=True)]
+        return explainer.explain(lines, list(results))
 
     def options(self, **given: Any) -> Options:
         """`given`, over what the checkpoint recommends, over knnmt's defaults."""

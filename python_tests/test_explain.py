@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from contextlib import closing
+from dataclasses import asdict
 
 import pytest
 
@@ -102,6 +103,24 @@ def test_spans_step_over_what_the_model_never_saw():
         "",
     ]
     assert spans[-1][0] == text.index("</b>")
+
+
+def test_a_digit_after_a_code_is_not_taken_for_the_stand_ins():
+    assert token_span([" X", "1", " 1", " ist", " leer"], 2, "%R1 ist leer") == (2, 3)
+
+
+def test_spans_in_a_long_text_with_a_code_in_every_clause():
+    pieces = [" Die", " Da", "tei", " X", " fehlt", ","] * 40
+    text = "Die Da_tei %s fehlt, " * 40
+    spans = [token_span(pieces, position, text) for position in range(len(pieces))]
+    assert [text[slice(*span)] for span in spans] == ["Die", "Da", "tei", "%s", "fehlt", ","] * 40
+
+
+def test_lines_explained_together_are_as_each_alone(translator):
+    lines = ["Open the card. Close it.", "", BOARDS[1].source, "Delete the board %s."]
+    together = translator.explain(lines)
+    assert together == [translator.explain([line])[0] for line in lines]
+    assert [each.to_json() for each in together] == list(map(asdict, together))
 
 
 def run(*arguments, **settings):

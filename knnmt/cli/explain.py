@@ -12,6 +12,8 @@ from knnmt.cli.translate import MemoryFiles, Stores, open_translator
 if TYPE_CHECKING:
     from knnmt.explain import Explanation
 
+_BATCH = 128  # lines, if so many have arrived
+
 
 @with_options(without=["nbest"])
 def explain(
@@ -40,6 +42,7 @@ def explain(
     """Show each token's probabilities, and the stored sentences that it came from."""
     from rich.console import Console
 
+    from knnmt.arrivals import Arrivals
     from knnmt.cli.explain_table import show
     from knnmt.corpus import read_lines
     from knnmt.options import Options
@@ -50,15 +53,22 @@ def explain(
     console = Console()
     settings = {"source": source, "target": target, "device": device, "precision": precision}
     with open_translator(model, stores, memory, threads=threads, **settings) as translator:
-        for line in lines if lines and lines != ["-"] else read_lines("-"):
-            (explanation,) = translator.explain([line], neighbors=neighbors, **options)
-            if as_json:
-                print(_json(explanation), flush=True)
-            elif line.strip():
-                show(explanation, console)
+        arrivals = Arrivals(lines if lines and lines != ["-"] else read_lines("-"))
+        # A sample depends on the line's place in its batch, which must not be left to timing.
+        most = 1 if options.get("sampling") else _BATCH
+        while batch := arrivals.take(most, wait=True):
+            for explanation in translator.explain(batch, neighbors=neighbors, **options):
+                if as_json:
+                    print(_json(explanation), flush=True)
+                elif explanation.source.strip():
+                    show(explanation, console)
 
 
 def _json(explanation: "Explanation") -> str:
     """Readable in any script, with nothing that a terminal or a line reader would act on."""
     text = json.dumps(explanation.to_json(), ensure_ascii=False)
-    return "".join(char if char.isprintable() else json.dumps(char)[1:-1] for char in text)
+    return text if text.isprintable() else "".join(map(_printable, text))
+
+
+def _printable(character: str) -> str:
+    return character if character.isprintable() else json.dumps(character)[1:-1]

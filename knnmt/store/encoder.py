@@ -106,6 +106,12 @@ class Encoder:
         sentences = map(Sentence, sources, targets)
         return [list(islice(sentences, len(pair))) for pair in prepared]
 
+    def pieces(self, row: Row) -> list[str]:
+        """The text of the token at each of a pair's positions."""
+        tokenizer = self.engine.model.tokenizer
+        targets = tokenizer.encode_targets([target for _, target in self._prepare(row)])
+        return tokenizer.pieces([id for target in targets for id in target])
+
     def fits(self, sentence: Sentence) -> bool:
         model = self.engine.model
         fits_source = len(sentence.source) <= model.max_source_length

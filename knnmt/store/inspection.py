@@ -137,11 +137,7 @@ def trace_entries(
     pairs, positions = generation.locate(entries)
     with connect(folder) as database:
         rows = [row for id in set(pairs.tolist()) for row in select(database, "id = ?", id)]
-    tokenizer = encoder.engine.model.tokenizer
-    found = {}
-    for row, sentences in zip(rows, encoder.tokenize(rows), strict=True):
-        pieces = tokenizer.pieces([id for sentence in sentences for id in sentence.target])
-        found[row.id] = row.pair, pieces
+    found = {row.id: (row.pair, encoder.pieces(row)) for row in rows}
     return [
         Provenance(id, *found[id], position) if id in found else None
         for id, position in zip(pairs.tolist(), positions.tolist(), strict=True)

@@ -7,7 +7,7 @@ import re
 import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 
 from knnmt.errors import InputError, ModelError
 from knnmt.models.model import SpecialTokens
@@ -74,6 +74,7 @@ class SubwordTokenizer:
         self._opening = opening or tokens.forced
         self._size = len(spec.output.weight)
         self._writes = cache(target.keeps)
+        self._spelling = cache(partial(_spell, target, self._size))
         for side, rows in [(source, len(spec.encoder.embeddings)), (target, self._size)]:
             if any(token not in side.special for token in range(rows, len(side.pieces))):
                 raise ModelError(
@@ -106,9 +107,12 @@ class SubwordTokenizer:
         return b"".join(map(self._spelling, ids)).decode(errors="replace").strip(" ")
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
-        # A character that is spread over several tokens goes to the last of them.
-        decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        return [decoder.decode(self._spelling(token)) for token in ids]
+        spellings = list(map(self._spelling, ids))
+        try:
+            return list(map(bytes.decode, spellings))
+        except UnicodeDecodeError:  # a character that is spread over tokens goes to the last
+            decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+            return list(map(decoder.decode, spellings))
 
     def lacks(self, text: str) -> set[str]:
         return set(filter(self._lacks, set(require_characters(text)) - {" "}))
@@ -124,7 +128,8 @@ class SubwordTokenizer:
         originals = (character for character in text if character in lacking)
         ids: list[int] = []
         marker = self._marker_bytes if lacking else None
-        for part in self._target.split(text.translate(dict.fromkeys(map(ord, lacking), _MARKER))):
+        marked = text.translate(dict.fromkeys(map(ord, lacking), _MARKER)) if lacking else text
+        for part in self._target.split(marked):
             if isinstance(part, str):
                 unknown = (next(originals) if each == _MARKER else each for each in part)
                 ids += [self._size + ord(character) for character in unknown]
@@ -140,12 +145,13 @@ class SubwordTokenizer:
         ids = self._target.encode(_MARKER)
         return None if self._target.unk in ids else ids[-len(_MARKER.encode()) :]
 
-    def _spelling(self, token: int) -> bytes:
-        if token >= self._size:
-            return chr(token - self._size).encode(errors="replace")
-        if token in self._target.special or token >= len(self._target.pieces):
-            return b""
-        return self._target.spelling(token)
+
+def _spell(target: Subwords, size: int, token: int) -> bytes:
+    if token >= size:
+        return chr(token - size).encode(errors="replace")
+    if token in target.special or token >= len(target.pieces):
+        return b""
+    return target.spelling(token)
 
 
 def in_id_order(ids: Mapping[str, int]) -> list[str]:
