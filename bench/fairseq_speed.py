@@ -24,6 +24,7 @@ from bench.settings import cpu
 from bench.workspace import ROOT, cores, log
 
 VOCABULARY = 32_000
+LINES, PAIRS = 128, 6000
 LENGTH = 24  # of each output, before eos
 SEARCH = f"--beam 5 --min-len {LENGTH} --max-len-b {LENGTH} --cpu --required-batch-size-multiple 1"
 # A fixed weight, so that every token is retrieved for.
@@ -48,8 +49,9 @@ def run(python: str, arguments: str, folder: Path) -> str:
     return done.stdout
 
 
-def prepare(folder: Path, fairseq: str, lines: int, pairs: int) -> None:
+def prepare(cache: Path, fairseq: str, lines: int = LINES, pairs: int = PAIRS) -> Path:
     """fairseq itself writes the data and the checkpoint, with its own initial weights."""
+    folder = cache / f"fairseq-{lines}-{pairs}"
     folder.mkdir(parents=True, exist_ok=True)
     if not (folder / "model/checkpoint_last.pt").exists():
         log("Making the data and the checkpoint")
@@ -75,12 +77,17 @@ def prepare(folder: Path, fairseq: str, lines: int, pairs: int) -> None:
         log("Building the store")
         run(sys.executable, "knnmt build --model model?data=data --store store data", folder)
         (folder / "store.done").touch()
+    return folder
+
+
+def translate(python: str, command: str, data: Path | str, flags: str, folder: Path) -> str:
+    return run(python, f"{command} {data} --path model/checkpoint_last.pt {SEARCH} {flags}", folder)
 
 
 def measure(python: str, command: str, flags: str, folder: Path, lines: int) -> dict[str, Any]:
     """Each command's own figure, which leaves out start-up, and the time from start to exit."""
     started = time.perf_counter()
-    output = run(python, f"{command} data --path model/checkpoint_last.pt {SEARCH} {flags}", folder)
+    output = translate(python, command, "data", flags, folder)
     seconds = time.perf_counter() - started
     found = re.search(r"Translated .*\(([\d,]+) tokens\).* ([\d.]+) tokens/s", output)
     if not found or int(found[1].replace(",", "")) != lines * (LENGTH + 1):
@@ -94,13 +101,12 @@ def main() -> None:
     add = parser.add_argument
     add("--fairseq-python", required=True, help="a Python that has fairseq; see docs/fairseq.md")
     add("--cache", type=Path, default=ROOT / "build/bench", help="keeps the model and the store")
-    add("--lines", type=int, default=128, help="sentences to translate")
-    add("--pairs", type=int, default=6000, help="pairs in the store, of about 25 entries each")
+    add("--lines", type=int, default=LINES, help="sentences to translate")
+    add("--pairs", type=int, default=PAIRS, help="pairs in the store, of about 25 entries each")
     add("--prepare-only", action="store_true", help="fill the cache and stop")
     args = parser.parse_args()
-    folder = args.cache.resolve() / f"fairseq-{args.lines}-{args.pairs}"
     fairseq = str(Path(args.fairseq_python).absolute())
-    prepare(folder, fairseq, args.lines, args.pairs)
+    folder = prepare(args.cache.resolve(), fairseq, args.lines, args.pairs)
     if args.prepare_only:
         return
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import asyncio
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -17,6 +18,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from bench import fairseq_speed
 from bench.report import Report
 from bench.serving import Server, serving
 from bench.workspace import Workspace
@@ -45,6 +47,16 @@ FEATURES = {
     "score": Feature("score"),
     "explain": Feature("explain"),
     "add": Feature("add"),
+}
+# A command of knnmt and its flags, for the model of fairseq_speed.py
+FAIRSEQ_FEATURES = {
+    "translate": ("generate", ""),
+    "beam 12": ("generate", "--beam 12"),
+    "5-best": ("generate", "--nbest 5"),
+    "sampling": ("generate", "--sampling --beam 1"),
+    "score": ("generate", "--score-reference"),
+    "alignment": ("generate", "--print-alignment"),
+    "raw lines": ("interactive", "--buffer-size 100 --input {data}/test.de-en.de"),
 }
 
 
@@ -80,6 +92,12 @@ async def over_http(server: Server, feature: Feature, pairs: Pairs) -> None:
     server.hang_up()
 
 
+def timed(function: Callable[..., object], *arguments: Any) -> float:
+    started = time.perf_counter()
+    function(*arguments)
+    return time.perf_counter() - started
+
+
 def inputs(workspace: Workspace, feature: Feature, count: int) -> Pairs:
     sides = replace(workspace, corpus=feature.corpus).pairs("dev", max(count, feature.joined))
     starts = range(0, len(sides[0]), feature.joined)
@@ -109,9 +127,7 @@ def measure(workspace: Workspace, store: Path, counts: list[int], report: Report
             for count in counts:
                 pairs = inputs(workspace, feature, count)
                 for way, run in ways.items():
-                    started = time.perf_counter()
-                    run(feature, pairs)
-                    seconds = time.perf_counter() - started
+                    seconds = timed(run, feature, pairs)
                     row = {
                         "system": way,
                         "split": name,
@@ -124,9 +140,27 @@ def measure(workspace: Workspace, store: Path, counts: list[int], report: Report
                         german.store.remove([source for source, _ in pairs])
 
 
+def measure_fairseq(folder: Path, counts: list[int], report: Report) -> None:
+    for count in counts:
+        with tempfile.TemporaryDirectory() as data:
+            for side in ("de", "en"):
+                shutil.copy(folder / f"data/dict.{side}.txt", data)
+                lines = (folder / f"test.{side}").read_text().splitlines(keepends=True)[:count]
+                Path(data, f"test.de-en.{side}").write_text("".join(lines))
+            for name, (command, own) in FAIRSEQ_FEATURES.items():
+                flags = f"-s de -t en --dataset-impl raw {fairseq_speed.RETRIEVAL} {own}"
+                arguments = f"knnmt {command}", data, flags.format(data=data), folder
+                seconds = timed(fairseq_speed.translate, sys.executable, *arguments)
+                row = {"system": f"knnmt {command}", "split": name, "lines": len(lines)}
+                report.rows.append(row | {"wall_seconds": seconds})
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.features", description=__doc__)
     parser.add_argument("--lines", type=int, nargs="+", default=[1, 100], help="the inputs' sizes")
+    parser.add_argument(
+        "--fairseq-python", type=Path, help="a Python with fairseq: adds the fairseq commands"
+    )
     Workspace.add_arguments(parser)
     Report.add_arguments(parser)
     args = parser.parse_args(argv)
@@ -135,6 +169,9 @@ def main(argv: list[str] | None = None) -> None:
     with tempfile.TemporaryDirectory(dir=workspace.path("")) as folder:
         Datastore(workspace.our_store).backup(store := Path(folder, "copy.store"))
         measure(workspace, store, args.lines, report)
+    if args.fairseq_python:
+        prepared = fairseq_speed.prepare(workspace.cache, str(args.fairseq_python.absolute()))
+        measure_fairseq(prepared, args.lines, report)
     print("Tokens are the references'. The command's times include its start.\n")
     report.finish(args.json)
 

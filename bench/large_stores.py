@@ -19,7 +19,7 @@ import numpy as np
 
 from bench import ours, synthetic
 from bench.report import Report
-from bench.systems import isolated
+from bench.systems import isolated, resident_mb
 from bench.workspace import Workspace, log, publishing, score
 from knnmt import Datastore, Translator
 from knnmt.memory import Memory
@@ -30,12 +30,6 @@ from knnmt.store.files import size_on_disk
 CASES = ["sizes", "cold", "codes"]
 QUERIES, RECALL_QUERIES, STEP_ROWS, COLD_STEPS = 4096, 256, 64, 16
 PRIVATE_CAP = 1 << 30
-
-
-def resident_mb() -> Any:
-    """Private memory, and pages of mapped files."""
-    _, resident, mapped, *_ = map(int, Path("/proc/self/statm").read_text().split())
-    return np.array([resident - mapped, mapped]) * mmap.PAGESIZE / 1e6
 
 
 def real_queries(workspace: Workspace) -> Any:
@@ -80,7 +74,7 @@ def warm(workspace: Workspace, folder: Path, size: int) -> dict[str, float]:
     memory = _open(workspace, folder, size)
     for _ in range(2):
         times = [_step(memory, queries, step) for step in range(-(-len(queries) // STEP_ROWS))]
-    private, mapped = resident_mb() - before
+    private, mapped = np.subtract(resident_mb(), before)
     exact = np.load(folder / f"exact-{size}.npz")
     distances, tokens, _ = memory.search(queries[:RECALL_QUERIES], synthetic.NEIGHBORS)
     return {
@@ -132,7 +126,7 @@ def footprint(path: Path, queries: Any) -> float:
     for columns in generation.columns:
         for column in columns.values():
             column.max()
-    return 1e6 * (resident_mb() - before).sum()
+    return 1e6 * (sum(resident_mb()) - sum(before))
 
 
 def codes(report: Report, lines: int) -> None:

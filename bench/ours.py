@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import shutil
 import time
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from bench.systems import Setting, System, Translate
 from bench.workspace import Workspace, log
 from knnmt import Datastore, Translator
+from knnmt.store.rows import text_key
 
 
 def prepare(workspace: Workspace) -> None:
@@ -18,11 +22,30 @@ def prepare(workspace: Workspace) -> None:
         build(workspace, workspace.our_store)
 
 
-def build(workspace: Workspace, path: Path) -> dict[str, Any]:
-    """Builds the corpus's store anew, index and calibration included."""
+def large_store(workspace: Workspace) -> Path:
+    """One store of every corpus in the target language, built if need be."""
+    path = workspace.path("all-corpora.store")
+    if not (path / "store.sqlite").exists():
+        log("knnmt: building the large store")
+        build(workspace, path, all_corpora(workspace))
+    return path
+
+
+def all_corpora(workspace: Workspace) -> Iterator[tuple[str, str]]:
+    """Their training pairs, less any that would answer a line of this corpus's dev or test."""
+    held_out = {text_key(line) for split in ("dev", "test") for line in workspace.pairs(split)[0]}
+    for folder in sorted(workspace.data.glob(f"*-{workspace.target}")):
+        pairs = zip(*replace(workspace, corpus=folder.name).pairs("train"), strict=True)
+        yield from (pair for pair in pairs if text_key(pair[0]) not in held_out)
+
+
+def build(
+    workspace: Workspace, path: Path, pairs: Iterable[tuple[str, str]] | None = None
+) -> dict[str, Any]:
+    """Builds a store anew, index and calibration included: by default, the corpus's own."""
     shutil.rmtree(path, ignore_errors=True)
     start = time.perf_counter()
-    pairs = zip(*workspace.pairs("train"), strict=True)
+    pairs = pairs or zip(*workspace.pairs("train"), strict=True)
     store = Datastore.build(
         path, pairs, model=workspace.model, source="en", target=workspace.target, device="cpu"
     )
@@ -45,4 +68,5 @@ def load(workspace: Workspace, system: System, setting: Setting) -> Translate:
         precision=system.precision,
         threads=setting.threads,
     )
-    return lambda lines: translator.translate(lines, beam=system.beam, exact=system.exact)
+    nbest = 1 if system.shortcuts else 2  # they are taken only when one translation is wanted
+    return partial(translator.translate, beam=system.beam, exact=system.exact, nbest=nbest)

@@ -7,10 +7,10 @@ import subprocess
 import sys
 import threading
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 from bench.report import Report
-from bench.systems import WARM_UP, isolated
+from bench.systems import WARM_UP, isolated, resident_mb
 from bench.workspace import Workspace, score
 
 PATIENCE = 60  # seconds to wait for the first line before deciding that the command does not stream
@@ -56,8 +56,15 @@ def startup(workspace: Workspace, report: Report) -> None:
     )
 
 
-def through_pipe(command: list[str], lines: list[str]) -> tuple[list[str], float, float, bool]:
-    """Outputs, seconds after start-up, peak MB, and whether output began before input ended."""
+class Piped(NamedTuple):
+    outputs: list[str]
+    seconds: float  # after start-up
+    peak_mb: float
+    private_mb: float  # the most seen as a line arrived
+    streamed: bool  # output began before input ended
+
+
+def through_pipe(command: list[str], lines: list[str]) -> Piped:
     process = _start(command)
     answered = threading.Event()
     streamed = []
@@ -74,14 +81,17 @@ def through_pipe(command: list[str], lines: list[str]) -> tuple[list[str], float
         process.stdout.readline()
         start = time.perf_counter()
         answered.set()
-        outputs = [process.stdout.readline().removesuffix("\n") for _ in lines]
+        outputs, private = [], 0.0
+        for _ in lines:
+            private = max(private, resident_mb(process.pid)[0])
+            outputs.append(process.stdout.readline().removesuffix("\n"))
         seconds = time.perf_counter() - start
         feeder.join()
         _, status, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode:
         raise subprocess.CalledProcessError(process.returncode, command)
-    return outputs, seconds, usage.ru_maxrss * 1024 / 1e6, streamed[0]
+    return Piped(outputs, seconds, usage.ru_maxrss * 1024 / 1e6, private, streamed[0])
 
 
 def pipe(workspace: Workspace, report: Report, split: str, count: int | None) -> None:
@@ -92,7 +102,7 @@ def pipe(workspace: Workspace, report: Report, split: str, count: int | None) ->
         sources, references = workspace.pairs(split, size)
         # From a small process, because a child's peak memory starts at its parent's.
         result, _ = isolated("bench.processes:through_pipe", _translate_command(workspace), sources)
-        outputs, seconds, peak, streamed = result
+        outputs, seconds, peak, private, streamed = result
         rows.append(
             {
                 "system": "knnmt translate, from a pipe",
@@ -101,13 +111,16 @@ def pipe(workspace: Workspace, report: Report, split: str, count: int | None) ->
                 "sentences_per_second": size / seconds,
                 **score(outputs, references),
                 "peak_mb": peak,
+                "private_mb": private,
             }
         )
     short, long = rows
     report.rows += rows
-    speed, memory = (long[name] / short[name] for name in ("tokens_per_second", "peak_mb"))
+    names = "tokens_per_second", "peak_mb", "private_mb"
+    speed, memory, private = (long[name] / short[name] for name in names)
     report.check("pipe: tokens/s on ten times the input / on the input", speed, "at least", 0.95)
     report.check("pipe: peak memory, likewise", memory, "at most", 1.05)
+    report.check("pipe: private memory, likewise", private, "at most", 1.05)
     report.check("pipe: output starts before input ends (1 is yes)", streamed, "at least", 1)
 
 

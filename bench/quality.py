@@ -14,6 +14,7 @@ SYSTEMS = {
     "alone": System("knnmt"),
     "default": System("knnmt", store=True),
     "exact": System("knnmt", store=True, exact=True),
+    "no-shortcuts": System("knnmt", store=True, shortcuts=False),
     "float32": System("knnmt", store=True, precision="float32"),
     "vanilla": System("transformers", store=True),
 }
@@ -21,7 +22,7 @@ CASES = [*SYSTEMS, "parity", "build"]
 
 
 def check_bleu(report: Report, split: str, bleu: dict[str, float]) -> None:
-    margins = {"exact": -0.3, "float32": -0.5}
+    margins = {"exact": -0.3, "no-shortcuts": -0.3, "float32": -0.5}
     margins |= {"alone": -1} if split.startswith("newstest") else {"vanilla": 2}
     for name, margin in margins.items():
         if name in bleu and "default" in bleu:
@@ -33,7 +34,7 @@ def translate_split(
     workspace: Workspace, report: Report, names: list[str], split: str, count: int | None
 ) -> None:
     sources, references = workspace.pairs(split, count)
-    bleu = {}
+    bleu, length = {}, {}
     for name in names:
         system, peak = SYSTEMS[name], None
         if system.slow and split.startswith("newstest"):
@@ -47,11 +48,14 @@ def translate_split(
         scores = score(outputs, references)
         row = {"system": str(system), "split": split, "lines": len(sources), "peak_mb": peak}
         report.rows.append(row | scores)
-        bleu[name] = scores["bleu"]
+        bleu[name], length[name] = scores["bleu"], scores["length_ratio"]
         log(f"{system} on {split}: BLEU {bleu[name]:.2f}")
         if name == "default" and peak:
             report.check(f"{split}: peak MB, translating", peak, "at most", 1000)
     check_bleu(report, split, bleu)
+    if {"default", "no-shortcuts"} <= length.keys():
+        share = 100 * length["default"] / length["no-shortcuts"]
+        report.check(f"{split}: length, default as % of no-shortcuts", share, "at least", 99)
 
 
 def parity(workspace: Workspace, report: Report, count: int) -> None:

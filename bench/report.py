@@ -25,6 +25,7 @@ COLUMNS = {  # field: heading and format
     "bleu": ("BLEU", ".1f"),
     "length_ratio": ("Length ratio", ".3f"),
     "peak_mb": ("Peak MB", ",.0f"),
+    "private_mb": ("Private MB", ",.0f"),
     "setting": ("Setting", ""),
     "check": ("Check", ""),
     "value": ("Measured", ",.2f"),

@@ -20,6 +20,7 @@ from typing import Any
 
 from bench import ours
 from bench.report import Report
+from bench.systems import resident_mb
 from bench.workspace import Workspace, log, spread
 from knnmt import Datastore, Translator
 
@@ -71,9 +72,7 @@ class Server:
         return outputs, time.perf_counter() - start
 
     def private_mb(self) -> float:
-        """Without mapped files: the kernel pages the store's keys in and out as it likes."""
-        _, resident, mapped, *_ = map(int, Path(f"/proc/{self._pid}/statm").read_text().split())
-        return (resident - mapped) * os.sysconf("SC_PAGE_SIZE") / 1e6
+        return resident_mb(self._pid)[0]
 
     def hang_up(self) -> None:
         while self._idle:

@@ -50,18 +50,16 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench.speed", description=__doc__)
     add = parser.add_argument
     add("cases", nargs="*", help=f"all, or any of: {', '.join(CASES)} (default: the first three)")
-    add("--large-store", type=Path, help="the store that large-store sets against the usual one")
+    add("--large-store", type=Path, help="for that case (default: one of all the corpora)")
     add("--pipe-lines", type=int, help="the pipe's long input (default: the whole split)")
     for part in (Workspace, Timer, Report):
         part.add_arguments(parser)
     args = parser.parse_args(argv)
     if args.cases == ["all"]:
-        args.cases = [case for case in CASES if case != "large-store" or args.large_store]
+        args.cases = CASES
     args.cases = args.cases or DEFAULT_CASES
     if unknown := set(args.cases) - set(CASES):
         parser.error(f"no case {', '.join(sorted(unknown))}; choose among {', '.join(CASES)}")
-    if "large-store" in args.cases and not args.large_store:
-        parser.error("the large-store case needs --large-store")
     return args
 
 
@@ -87,7 +85,8 @@ def main(argv: list[str] | None = None) -> None:
     timer, report = Timer(workspace, args), Report(workspace)
     cases = {name: case for name, case in COMPARISONS.items() if name in args.cases}
     if "large-store" in args.cases:
-        cases["large-store"] = Comparison(replace(OURS, store=args.large_store), OURS, 0.75)
+        large = args.large_store or isolated("bench.ours:large_store", workspace)[0]
+        cases["large-store"] = Comparison(replace(OURS, store=large), OURS, 0.75)
     runs = [run for case in cases.values() for run in case.runs]
 
     if "build" in args.cases:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import mmap
 import multiprocessing
 import os
 import time
@@ -36,6 +37,7 @@ class System:
     store: bool | Path = False  # True is the corpus's own
     beam: int = 5
     exact: bool = False
+    shortcuts: bool = True  # pruning and screening; `exact` also turns off the text handling
     precision: str = "auto"
     avx2: bool = False
     one_at_a_time: bool = False
@@ -50,6 +52,7 @@ class System:
             self.engine == "knnmt" and not self.store and "no store",
             isinstance(self.store, Path) and self.store.name,
             self.exact and "exact",
+            not self.shortcuts and "no shortcuts",
             self.precision != "auto" and self.precision,
             f"beam {self.beam}",
             self.avx2 and "AVX2",
@@ -98,6 +101,12 @@ def peak_mb(pid: int) -> float:
     """A live process's most resident memory, the touched pages of mapped files included."""
     status = Path(f"/proc/{pid}/status").read_text()
     return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
+
+
+def resident_mb(pid: int | str = "self") -> tuple[float, float]:
+    """Private memory, and pages of mapped files, which the system takes back as it likes."""
+    _, resident, mapped, *_ = map(int, Path(f"/proc/{pid}/statm").read_text().split())
+    return (resident - mapped) * mmap.PAGESIZE / 1e6, mapped * mmap.PAGESIZE / 1e6
 
 
 def prepare(workspace: Workspace, system: System) -> None:

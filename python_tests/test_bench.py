@@ -11,11 +11,13 @@ from dataclasses import replace
 import pytest
 from tiny_models import SENTENCES, make_t5
 
-from bench import monolingual, processes, quality, serving, settings, speed, vanilla
+from bench import monolingual, ours, processes, quality, serving, settings, speed, vanilla
 from bench.report import Report
 from bench.systems import Setting, System, isolated, measure, prepare
 from bench.timing import Timer
 from bench.workspace import Workspace, publishing, spread
+from knnmt import Translator
+from knnmt.options import Options
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmark reads /proc")
 
@@ -144,9 +146,10 @@ def test_speed_compares_both_sides_on_the_same_lines(workspace, tmp_path, monkey
     speed.main(["ctranslate2", "pipe", *sizes, *arguments(workspace, tmp_path / "speed.json")])
 
     results = json.loads((tmp_path / "speed.json").read_text())
-    theirs, ours, *piped = results["rows"]
-    assert [row["lines"] for row in (theirs, ours, *piped)] == [4, 4, 1, 10]
-    assert results["checks"][0]["value"] == ours["tokens_per_second"] / theirs["tokens_per_second"]
+    theirs, own, *piped = results["rows"]
+    assert [row["lines"] for row in (theirs, own, *piped)] == [4, 4, 1, 10]
+    assert results["checks"][0]["value"] == own["tokens_per_second"] / theirs["tokens_per_second"]
+    assert all(0 < row["private_mb"] < row["peak_mb"] for row in piped)
     assert results["checks"][-1]["met"] == "yes"  # the command streams
     assert results["signature"] in capsys.readouterr().out
 
@@ -158,6 +161,30 @@ def test_quality_finds_parity_with_transformers(workspace, tmp_path):
 
     (check,) = json.loads((tmp_path / "q.json").read_text())["checks"]
     assert check["value"] == 100
+
+
+def test_the_shortcuts_are_set_against_the_same_text_handling(workspace, monkeypatch):
+    asked = []
+    monkeypatch.setattr(Translator, "translate", lambda _, lines, **given: asked.append(given))
+    for name in ("default", "no-shortcuts"):
+        ours.load(workspace, replace(quality.SYSTEMS[name], store=False), Setting(1))([])
+    default, without = (Options(**given) for given in asked)
+    assert default.takes_shortcuts and not (without.takes_shortcuts or without.exact)
+
+
+def test_the_large_store_has_every_corpus_and_no_held_out_line(workspace, tmp_path):
+    both = replace(workspace, data=shutil.copytree(workspace.data, tmp_path / "data"))
+    (both.data / "other-de").mkdir()
+    leaked = both.pairs("test")[0][0]
+    texts = f"New.\n{leaked}\n", "Neu.\nAlt.\n"
+    for path, text in zip(replace(both, corpus="other-de").files("train"), texts, strict=True):
+        path.write_bytes(lzma.compress(text.encode()))
+
+    pairs = list(ours.all_corpora(both))
+
+    assert pairs[0] == ("New.", "Neu.")
+    assert next(zip(*both.pairs("train"), strict=True)) == pairs[1]
+    assert leaked not in dict(pairs)
 
 
 def test_a_larger_sample_of_lines_holds_the_smaller():
