@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 FORMAT_VERSION = 1
@@ -85,7 +85,7 @@ class Manifest:
         return [part for shard in self.shards for part in shard.parts]
 
     def to_json(self) -> str:
-        return json.dumps(asdict(self))
+        return json.dumps(self, default=vars)  # `asdict` would copy each number of the rule
 
     @classmethod
     def from_json(cls, text: str) -> Manifest:
