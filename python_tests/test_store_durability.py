@@ -1,3 +1,4 @@
+import mmap
 import os
 import random
 import resource
@@ -19,6 +20,7 @@ from store_helpers import (
 )
 
 import knnmt.store.commit
+import knnmt.store.files
 import knnmt.store.integrity
 from knnmt.errors import StoreError
 from knnmt.store import Datastore
@@ -219,6 +221,24 @@ def test_data_is_synced_before_the_record_that_names_it(tmp_path, engine, monkey
         prepare_to_write(database)
         assert database.execute("PRAGMA synchronous").fetchone() == (3,)
         assert database.execute("PRAGMA journal_mode").fetchone() == ("delete",)
+
+
+def test_a_large_part_reaches_the_disk_a_piece_at_a_time(tmp_path, monkeypatch):
+    flushed, piece = [], mmap.ALLOCATIONGRANULARITY
+
+    class Watched(mmap.mmap):
+        def flush(self, *span):
+            flushed.append(span)
+            super().flush(*span)
+
+    monkeypatch.setattr(mmap, "mmap", Watched)
+    monkeypatch.setattr(knnmt.store.files, "_SYNCED_AT_ONCE", piece)
+    for name, size in [("empty", 0), ("large", 2 * piece + 5)]:
+        (tmp_path / name).write_bytes(b"x" * size)
+
+    knnmt.store.files.seal(tmp_path)
+
+    assert flushed == [(0, piece), (piece, piece), (2 * piece, 5)]
 
 
 def test_kills_at_random_moments_lose_nothing():

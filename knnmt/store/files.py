@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import fcntl
 import hashlib
+import mmap
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -22,6 +23,7 @@ JOURNAL = f"{DATABASE}-journal"
 DAMAGED_DATABASE = "damaged.sqlite"  # kept by a rebuild that could not read every pair
 PARTS = "parts"
 BUILDING = "building"
+_SYNCED_AT_ONCE = 1 << 22  # bytes
 
 
 @contextmanager
@@ -53,6 +55,16 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def _sync_in_pieces(path: Path) -> None:
+    """An edit's commit queues behind whatever the disk has been given, so that is kept small."""
+    # A backup may link to a file that is read-only.
+    if (size := path.stat().st_size) > _SYNCED_AT_ONCE and os.access(path, os.W_OK):
+        with path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
+            for start in range(0, size, _SYNCED_AT_ONCE):
+                mapped.flush(start, min(_SYNCED_AT_ONCE, size - start))
+    sync(path)
+
+
 def make_folder(folder: Path, mode: int = 0o777) -> None:
     """`mkdir -p`, durably."""
     if not folder.is_dir():
@@ -77,7 +89,7 @@ def seal(folder: Path) -> Part:
     """Syncs and checksums a finished part, after which a manifest may name it."""
     files = {}
     for path in sorted(folder.iterdir()):
-        sync(path)
+        _sync_in_pieces(path)
         files[path.name] = [path.stat().st_size, file_checksum(path)]
     sync(folder)
     sync(folder.parent)
