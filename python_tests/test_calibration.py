@@ -3,12 +3,14 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from store_helpers import make_pairs
 
-from knnmt import Datastore, _core
+from knnmt import Datastore, Pair, _core
 from knnmt.domain import Domain
 from knnmt.engine import Engine, Force
 from knnmt.memory import Memory
 from knnmt.rule import Rule
+from knnmt.store import calibration
 from knnmt.store.calibration import cautious_rule
 from knnmt.store.fitting import Examples, fit, loss_gradients
 
@@ -80,6 +82,23 @@ def test_a_domain_takes_its_own_kind_and_refuses_general_text():
     assert np.mean([each in domain for each in sentences(random, 10, 200, 500)]) > 0.95
     assert np.mean([each in domain for each in sentences(random, 100, 1000, 500)]) < 0.08
     assert not any(each in domain for each in sentences(random, 5000, 6000, 20))
+
+
+def test_synthetic_pairs_get_a_softer_rule_with_no_boldness(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(calibration, "_FEWEST_TOKENS", 10)
+    monkeypatch.setattr(calibration, "fit", lambda rule, *_: Rule(rule.k))
+    engine = Engine(tiny_model, device="cpu", threads=1)
+
+    def biases(synthetic):
+        pairs = [Pair(*both, synthetic=n < synthetic) for n, both in enumerate(make_pairs(20))]
+        with Datastore.build(tmp_path / str(synthetic), pairs, model=engine) as store:
+            rule = store.memory().rule
+        return np.array([rule.output[:, -1], rule.within.output[:, -1]])
+
+    real, half, synthetic = map(biases, (0, 10, 20))
+    assert real.tolist() == [[0, 0], [1, 0]]
+    assert synthetic.tolist() == [[0, -1.5], [0, -1.5]]
+    np.testing.assert_allclose(half, (real + synthetic) / 2)
 
 
 def test_each_sentence_of_a_batch_follows_the_rule_for_its_source(tiny_model, tmp_path):

@@ -5,6 +5,7 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 from store_helpers import assert_entries_match_pairs, make_pairs, use_quick_calibration
 from tiny_models import make_multilingual_t5
@@ -14,6 +15,7 @@ from knnmt.cli import _run
 from knnmt.corpus import read_pairs
 from knnmt.models import load_model
 from knnmt.pending import Translation
+from knnmt.store import steadying
 
 LINES = ["Die Datei öffnen", "Drucken Sie %s und <b>alle</b> Seiten", "Alle Seiten kopieren"]
 MANY = [f"{target} {number}" for number, (_, target) in enumerate(make_pairs(300))]
@@ -90,6 +92,41 @@ def test_a_store_from_text_and_real_pairs(knnmt, folder, capsys):
     for name in ("out.tmx", "out.tsv", "out.csv", "out.jsonl"):
         knnmt(f"export {name}")
         assert list(read_pairs(name, "fr", "de")) == expected
+
+
+def test_steadying_halves_the_noise_in_synthetic_keys_and_spares_real_ones(monkeypatch):
+    monkeypatch.setattr(steadying, "BLOCK_ENTRIES", 5000)
+    random = np.random.default_rng(0)
+    right, noise = random.standard_normal((2, 1000, 10, 8), np.float32)
+    copying = right @ np.linalg.qr(random.standard_normal((8, 8)))[0].astype(np.float32) + 3
+    real = np.arange(1000) % 7 == 0
+    sentences = [
+        steadying.Keyed(pair, 0, [], right[pair] + noise[pair], None if real[pair] else keys)
+        for pair, keys in enumerate(copying)
+    ]
+
+    steadied = list(steadying.steadied(sentences))
+
+    assert [each.pair for each in steadied] == list(range(1000))
+    keys = np.array([each.keys for each in steadied])
+    np.testing.assert_array_equal(keys[real], (right + noise)[real])
+    assert (keys - right)[~real].std() == pytest.approx(0.5, abs=0.02)
+
+
+def test_a_build_steadies_only_the_keys_of_synthetic_pairs(folder, monkeypatch):
+    monkeypatch.setattr(steadying, "FEWEST_ENTRIES", 100)
+
+    def columns(name, synthetic):
+        pairs = [Pair(*both, synthetic=n in synthetic) for n, both in enumerate(make_pairs(60))]
+        with Datastore.build(name, pairs, model=folder, key_dtype="float32", **LANGUAGES) as store:
+            return store.generation().columns[0]
+
+    plain, mixed = columns("plain", ()), columns("mixed", range(1, 60, 2))
+
+    for name in ("values", "pairs", "positions"):
+        np.testing.assert_array_equal(mixed[name], plain[name])
+    moved = (mixed["keys"] != plain["keys"]).any(axis=1)
+    np.testing.assert_array_equal(moved, plain["pairs"] % 2 == 1)
 
 
 def test_explain_marks_synthetic_pairs(knnmt, capsys, monkeypatch):

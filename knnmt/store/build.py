@@ -131,7 +131,7 @@ class Build:
 
         def noted() -> Iterator[Row]:
             for count, row in enumerate(rows):
-                digest.update(repr((row.id, row.source, row.target)).encode())
+                digest.update(repr((row.id, row.source, row.target, row.synthetic)).encode())
                 self.manifest.next_pair = max(self.manifest.next_pair, row.id + 1)
                 self.progress("Reading", count, None)
                 yield row

@@ -30,6 +30,10 @@ _HELD_OUT_PER_EXACT_MATCH = 25
 # changed token can cost a whole sentence, so only text of the store's kind gets the second.
 _FAR_WEIGHT, _FAR_WEIGHT_WITHIN = 8, 0.1
 _BOLDNESS = 1.0  # added to the logit of λ there: BLEU prefers a larger λ than likelihood does
+# Similar targets get the same mistakes in their made-up sources, so among synthetic pairs the
+# nearest neighbour is right more often than it is for real input. Such a store gets no boldness,
+# and this is taken from the logit of its sharpness.
+_SYNTHETIC_SOFTENING = 1.5
 # A close neighbour's distance, as a share of the keys' variance.
 _SCALE_SHARE = 0.125
 _SCALE_SENTENCES = 12
@@ -48,6 +52,7 @@ class HeldOut(NamedTuple):
     source: Sequence[int]
     target: Sequence[int]
     exclude: Sequence[int]  # this pair and its duplicates
+    synthetic: bool = False
 
 
 def calibrate(
@@ -61,7 +66,7 @@ def calibrate(
     memory = Memory(shards, rule, removed)
 
     def examples(pairs: Sequence[HeldOut]) -> Examples:
-        requests = (Force(s, t, memory=memory, scores=True, exclude=x) for s, t, x in pairs)
+        requests = (Force(s, t, memory=memory, scores=True, exclude=x) for s, t, x, _ in pairs)
         return Examples.of(list(engine.run(requests)), [each.target for each in pairs], rule)
 
     matched = [each._replace(exclude=()) for each in held_out[::_HELD_OUT_PER_EXACT_MATCH]]
@@ -70,13 +75,20 @@ def calibrate(
     far = examples(probes)
     if len(near.features) < _FEWEST_TOKENS or not len(far.features):
         return rule
-    careful = fit(rule, near, far, _FAR_WEIGHT)
+    synthetic = sum(each.synthetic for each in held_out) / len(held_out)
+    careful = _shifted(fit(rule, near, far, _FAR_WEIGHT), 0, synthetic)
     if primary(engine.model.source) != LANGUAGE:  # any of its text would look unlike the probes
         return careful
     domain = Domain.fit(*([each.source for each in pairs] for pairs in (held_out, probes)))
-    bold = fit(rule, near, far, _FAR_WEIGHT_WITHIN)
-    bold.output[0, -1] += _BOLDNESS
+    bold = _shifted(fit(rule, near, far, _FAR_WEIGHT_WITHIN), _BOLDNESS, synthetic)
     return replace(careful, domain=domain, within=bold)
+
+
+def _shifted(rule: Rule, boldness: float, synthetic: float) -> Rule:
+    """`synthetic` is the share of such pairs among those that the rule was fitted on."""
+    output = rule.output.copy()
+    output[:, -1] += boldness * (1 - synthetic), -_SYNTHETIC_SOFTENING * synthetic
+    return replace(rule, output=output)
 
 
 def cautious_rule(scale: float) -> Rule:

@@ -20,6 +20,7 @@ from knnmt.models import Model, load_model
 from knnmt.store.manifest import Identity, Manifest
 from knnmt.store.rows import LIVE, Row, select
 from knnmt.store.segments import Entries, entry_type, make_entries
+from knnmt.store.steadying import Keyed, steadied
 from knnmt.text import MAX_LINE_LENGTH, TextHandler
 
 if TYPE_CHECKING:
@@ -119,8 +120,19 @@ class Encoder:
 
     def encode(self, rows: Iterable[Row], counts: Counter[str]) -> Iterator[Entries]:
         """The entries of each pair in turn. `counts` has seen the pairs up to the one yielded."""
-        pending: deque[tuple[int, int, list[int]]] = deque()
         too_long: deque[int] = deque()
+        blocks = map(self._entries, steadied(self._keyed(rows, too_long)))
+        for pair, group in groupby(blocks, key=lambda entries: int(entries["pairs"][0])):
+            own = list(group)
+            while too_long and too_long[0] <= pair:
+                counts["too_long"] += 1
+                too_long.popleft()
+            yield own[0] if len(own) == 1 else np.concatenate(own)
+        counts["too_long"] += len(too_long)
+
+    def _keyed(self, rows: Iterable[Row], too_long: deque[int]) -> Iterator[Keyed]:
+        """Each sentence that fits. A pair that has any other goes into `too_long`."""
+        pending: deque[tuple[Row, int, list[int]]] = deque()
 
         def requests() -> Iterator[Force]:
             remaining = iter(rows)
@@ -131,25 +143,28 @@ class Encoder:
                     position = 0
                     for sentence in sentences:
                         if self.fits(sentence):
-                            pending.append((row.id, position, sentence.target))
+                            pending.append((row, position, sentence.target))
                             yield Force(sentence.source, sentence.target, keys=True)
+                            if row.synthetic:
+                                yield self._copying(sentence.target)
                         position += len(sentence.target)
 
-        def sentence_entries(trace: Any) -> Entries:
-            pair, position, target = pending.popleft()
-            entries = make_entries(self._dtype, trace.keys, target)
-            entries["pairs"] = pair
-            entries["positions"] = np.arange(position, position + len(target))
-            return entries
+        traces = self.engine.run(requests())
+        for trace in traces:
+            row, position, target = pending.popleft()
+            copying_keys = next(traces).keys if row.synthetic else None
+            yield Keyed(row.id, position, target, trace.keys, copying_keys)
 
-        blocks = map(sentence_entries, self.engine.run(requests()))
-        for pair, group in groupby(blocks, key=lambda entries: int(entries["pairs"][0])):
-            own = list(group)
-            while too_long and too_long[0] <= pair:
-                counts["too_long"] += 1
-                too_long.popleft()
-            yield own[0] if len(own) == 1 else np.concatenate(own)
-        counts["too_long"] += len(too_long)
+    def _copying(self, target: list[int]) -> Force:
+        model = self.engine.model
+        (source,) = model.tokenizer.encode_sources([model.tokenizer.decode(target)])
+        return Force(source[: model.max_source_length], target, keys=True)
+
+    def _entries(self, sentence: Keyed) -> Entries:
+        entries = make_entries(self._dtype, sentence.keys, sentence.target)
+        entries["pairs"] = sentence.pair
+        entries["positions"] = sentence.position + np.arange(len(entries))
+        return entries
 
     def held_out(self, database: sqlite3.Connection) -> list[HeldOut]:
         """A seeded sample of the pairs, each with the duplicates to keep out of its neighbours."""
@@ -169,5 +184,6 @@ class Encoder:
         for row, sentences in zip(rows, self.tokenize(rows), strict=True):
             exclude = sorted({*same_source[row.source_key], *same_target[row.target_key]})
             if fitting := list(filter(self.fits, sentences)):
-                sample.append(HeldOut(*fitting[random.integers(len(fitting))], exclude))
+                sentence = fitting[random.integers(len(fitting))]
+                sample.append(HeldOut(*sentence, exclude, bool(row.synthetic)))
         return sample
