@@ -103,7 +103,8 @@ $(VENV)/.installed: $(PROJECT) $(NATIVE) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
-$(VENV)/.developing: $(PROJECT) $(NATIVE) | $(BIN)/python
+# By name, pip adds the extras to what is installed, and does not compile it again.
+$(VENV)/.developing: $(VENV)/.installed
 	$(BIN)/python -m pip install --quiet "$(TORCH)"
-	$(BIN)/python -m pip install --quiet --editable ".[test,lint]" "setuptools>=77" pybind11 cmake ninja
-	touch $@ $(VENV)/.installed
+	$(BIN)/python -m pip install --quiet "knnmt[test,lint]" "setuptools>=77" pybind11 cmake ninja
+	touch $@
