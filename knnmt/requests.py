@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,13 +14,15 @@ from knnmt.mixer import Mixer
 from knnmt.models.spec import Floats
 from knnmt.options import Options
 
+_USUAL = Options()  # shared, so that it is checked and translated for the core once
+
 
 @dataclass(frozen=True)
 class Search:
     """Gives `options.nbest` hypotheses, best first."""
 
     source: Sequence[int]
-    options: Options = field(default_factory=Options)
+    options: Options = _USUAL
     memory: Memory | None = None
     prefix: Sequence[int] = ()  # replaces the tokens that the model itself forces, as `start` does
     start: int | None = None
@@ -37,7 +39,7 @@ class Force:
 
     source: Sequence[int]
     target: Sequence[int]
-    options: Options = field(default_factory=Options)
+    options: Options = _USUAL
     memory: Memory | None = None
     keys: bool = False
     scores: bool = False
