@@ -55,9 +55,9 @@ def explain(call: Call, body: ExplainBody) -> Explained:
         call.access.require(Right.READ)
     translator, stores = service.translator, service.translator.stores
     options = translator.options(**body.given_options(call.access))
-    translations = service.translate(call.ticket, [body.q], options, body.context, stores)
+    (translation,) = service.translate(call.ticket, [body.q], options, body.context, stores)
     explainer = Explainer(translator.engine, service.text, stores, options, neighbors)
-    (explanation,) = explainer.explain([body.q], translations)
+    (explanation,) = explainer.explain([body.q], [translation])
     return Explained(**vars(explanation), words=find_words(explanation))
 
 

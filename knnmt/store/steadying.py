@@ -49,8 +49,9 @@ def _steadied_block(block: list[Keyed]) -> Iterator[Keyed]:
         yield from block
         return
     keys = np.concatenate([each.keys for each in block if each.copying_keys is not None])
-    means = (keys + _regressed(keys, np.concatenate(copying))) / 2
-    parts = iter(np.split(means, np.cumsum([len(each) for each in copying])))
+    keys += _regressed(keys, np.concatenate(copying))
+    keys /= 2
+    parts = iter(np.split(keys, np.cumsum([len(each) for each in copying])))
     for each in block:
         yield each if each.copying_keys is None else each._replace(keys=next(parts))
 
