@@ -37,10 +37,11 @@ def time_translating(workspace: Workspace, translator: Translator) -> dict[str, 
 
 
 def measure(workspace: Workspace, report: Report, folder: Path) -> None:
-    names = {"source": "en", "target": workspace.target}
     pairs = list(zip(*workspace.pairs("train"), strict=True))
     start = time.perf_counter()
-    store = Datastore.build(folder, pairs, model=workspace.model, device="cuda", **names)
+    store = Datastore.build(
+        folder, pairs, model=workspace.model, source="en", target=workspace.target, device="cuda"
+    )
     report.check(
         f"seconds to build {store.info()['entries']:,} entries", time.perf_counter() - start
     )
