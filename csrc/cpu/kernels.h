@@ -38,7 +38,7 @@ struct Product {
   Write write;
 };
 
-// The non-zero bytes of a row, each as input << 8 | byte.
+// The non-zero bytes of a row, each as input << 8 | byte, and zeros up to a multiple of four.
 struct SparseRow {
   const uint32_t* terms;
   int count;

@@ -187,50 +187,5 @@ void multiply(const Product& p, int first, int last) {
   }
 }
 
-// After a ReLU nearly all inputs are zero, so only the others' weights are read. The sums are the
-// same integers as the dense product's. Byte 4 * lane + q of each vector of weights is for output
-// q * kLanes + lane, which is the order in which they come out of the 16-bit sums.
-constexpr int kSparseVectors = kLanes == 16 ? 2 : 4;
-constexpr int kSparseStrip = kSparseVectors * 4 * kLanes;
-
-void multiply_sparse(const Product& p, int first, int last) {
-  using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
-  constexpr int kMostInShort = 32767 / 127;
-  constexpr int kTermsAhead = 12;
-  for (int column = first; column < min(last, p.outputs); column += kSparseStrip) {
-    const char* strip = static_cast<const char*>(p.weights) + size_t(column) * p.depth;
-    for (int row = 0; row < p.rows; ++row) {
-      const SparseRow own = static_cast<const SparseRow*>(p.input)[row];
-      Ints sums[4 * kSparseVectors] = {};
-      for (int i = 0; i < own.count;) {
-        Shorts even[kSparseVectors] = {}, odd[kSparseVectors] = {};
-        for (int room = kMostInShort; i < own.count; ++i) {
-          const int32_t value = own.terms[i] & 0xff;
-          if ((room -= value) < 0) break;
-          const char* ahead =
-              strip + (own.terms[min(i + kTermsAhead, own.count - 1)] >> 8) * kSparseStrip;
-          for (int line = 0; line < kSparseStrip; line += 64) __builtin_prefetch(ahead + line);
-          const char* weights = strip + (own.terms[i] >> 8) * kSparseStrip;
-          const Shorts low = Shorts{} + int16_t(value);
-          const Words high = Words(low) << 8;
-          KNNMT_UNROLL for (int v = 0; v < kSparseVectors; ++v) {
-            const Ints w = load_as<Ints>(weights + v * sizeof(Ints));
-            even[v] += multiply_pairs(Ints(low), w);
-            odd[v] += multiply_pairs(Ints(high), w);
-          }
-        }
-        KNNMT_UNROLL for (int v = 0; v < kSparseVectors; ++v) {
-          sums[4 * v] += Ints(Words(even[v]) << 16) >> 16;
-          sums[4 * v + 1] += Ints(Words(odd[v]) << 16) >> 16;
-          sums[4 * v + 2] += Ints(even[v]) >> 16;
-          sums[4 * v + 3] += Ints(odd[v]) >> 16;
-        }
-        asm("" : : "r"(sums) : "memory");
-      }
-      write_out<4 * kSparseVectors>(p, row, 1, column, sums);
-    }
-  }
-}
-
 }  // namespace
 }  // namespace knnmt::cpu

@@ -106,6 +106,7 @@ int list_terms(const uint8_t* input, int count, uint32_t* terms) {
   for (; i < count; ++i) {
     if (input[i]) *next++ = uint32_t(i) << 8 | input[i];
   }
+  while ((next - terms) % 4) *next++ = 0;
   return next - terms;
 }
 

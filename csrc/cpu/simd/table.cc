@@ -2,6 +2,7 @@
 #include "cpu/simd/attention.h"
 #include "cpu/simd/multiply.h"
 #include "cpu/simd/rows.h"
+#include "cpu/simd/sparse.h"
 
 namespace knnmt::cpu {
 

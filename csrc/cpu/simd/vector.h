@@ -50,8 +50,9 @@ KNNMT_INLINE int min(int a, int b) { return a < b ? a : b; }
 //   fma(a, b, c)          a * b + c
 //   load(halves or int8)  kLanes values as floats
 //   store(halves or u8)   the reverse; values are in range
-//   multiply_pairs(u, s)  unsigned bytes times signed bytes, adjacent products added
-//   add_pairs(x)          adjacent shorts added
+//   add_quads(t, u, s)    with VNNI: t plus unsigned times signed bytes, four products to a lane
+//   multiply_pairs(u, s)  without: the same products, two to a short
+//   add_pairs(x)          without: adjacent shorts added
 //   nonzero_bytes(x)      a bit for each byte
 //   lanes_above(x, bar)   a bit for each lane that reaches the bar
 //   sum4(a, b, c, d)      each vector's sum
@@ -70,11 +71,33 @@ KNNMT_INLINE void store(uint8_t* to, Ints x) {
   const __m128i bytes = _mm512_cvtepi32_epi8(__m512i(x));
   std::memcpy(to, &bytes, sizeof bytes);
 }
-KNNMT_INLINE Shorts multiply_pairs(Ints u, Ints s) {
-  return Shorts(_mm512_maddubs_epi16(__m512i(u), __m512i(s)));
-}
 KNNMT_INLINE Ints add_quads(Ints sums, Ints u, Ints s) {
   return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(u), __m512i(s)));
+}
+// The lowest byte of each of four words, in every lane.
+KNNMT_INLINE Ints low_bytes(const uint32_t* words) {
+  const __m512i repeated = _mm512_broadcast_i32x4(load_as<__m128i>(words));
+  return Ints(_mm512_shuffle_epi8(repeated, _mm512_set1_epi32(0x0c080400)));
+}
+// Within each 16 bytes, word j of x[q] becomes byte 4 * q + j of each of the four vectors.
+KNNMT_INLINE void interleave_bytes(Ints (&x)[4]) {
+  const __m512i a = __m512i(x[0]), b = __m512i(x[1]), c = __m512i(x[2]), d = __m512i(x[3]);
+  const __m512i low_ab = _mm512_unpacklo_epi8(a, b), high_ab = _mm512_unpackhi_epi8(a, b);
+  const __m512i low_cd = _mm512_unpacklo_epi8(c, d), high_cd = _mm512_unpackhi_epi8(c, d);
+  x[0] = Ints(_mm512_unpacklo_epi16(low_ab, low_cd));
+  x[1] = Ints(_mm512_unpackhi_epi16(low_ab, low_cd));
+  x[2] = Ints(_mm512_unpacklo_epi16(high_ab, high_cd));
+  x[3] = Ints(_mm512_unpackhi_epi16(high_ab, high_cd));
+}
+// Within each 16 bytes, word j of x[q] changes places with word q of x[j].
+KNNMT_INLINE void transpose_words(Ints (&x)[4]) {
+  const __m512i a = __m512i(x[0]), b = __m512i(x[1]), c = __m512i(x[2]), d = __m512i(x[3]);
+  const __m512i low_ab = _mm512_unpacklo_epi32(a, b), high_ab = _mm512_unpackhi_epi32(a, b);
+  const __m512i low_cd = _mm512_unpacklo_epi32(c, d), high_cd = _mm512_unpackhi_epi32(c, d);
+  x[0] = Ints(_mm512_unpacklo_epi64(low_ab, low_cd));
+  x[1] = Ints(_mm512_unpackhi_epi64(low_ab, low_cd));
+  x[2] = Ints(_mm512_unpacklo_epi64(high_ab, high_cd));
+  x[3] = Ints(_mm512_unpackhi_epi64(high_ab, high_cd));
 }
 KNNMT_INLINE uint64_t nonzero_bytes(Ints x) {
   return _mm512_test_epi8_mask(__m512i(x), __m512i(x));
