@@ -97,6 +97,9 @@ struct BatchLimits {
   int encoder_tokens;  // in one pass of the encoder
   // Sentences join a running batch once it has shrunk to this share of `decoder_rows`.
   float refill_share = 0.875f;
+  // Every so many steps, a search gives back the cache entries of its dropped hypotheses. That
+  // takes a download, so 0 leaves them until it ends.
+  int sweep_steps = 0;
 };
 
 class Device {

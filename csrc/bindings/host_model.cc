@@ -77,6 +77,7 @@ class HostModel : public Model {
   BatchLimits limits(BatchLimits device) const override {
     device.encoder_tokens = device.source_tokens / 2;
     device.refill_share = 0.125f;
+    device.sweep_steps = 0;
     return device;
   }
 

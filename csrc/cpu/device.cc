@@ -128,7 +128,7 @@ class CpuDevice : public Device {
   size_t cache_element_bytes() const override { return half_cache() ? 2 : 4; }
 
   BatchLimits limits() const override {
-    return {.decoder_rows = 64, .source_tokens = 1280, .encoder_tokens = 256};
+    return {.decoder_rows = 64, .source_tokens = 1280, .encoder_tokens = 256, .sweep_steps = 4};
   }
 
   int lanes() const override { return threads_; }

@@ -51,6 +51,8 @@ void Batch::step() {
       entries.push_back(work_.target_entries.take());
       search.target_entries.push_back(entries.back());
     }
+    ++search.steps;
+    search.decoder_rows += search.live;
     if (groups.empty() || treatment(*groups.back().request) != treatment(request))
       groups.push_back({&request, first, 0});
     groups.back().count += search.live;
@@ -127,20 +129,28 @@ void Batch::retire() {
   const auto live = download(work_.stream, live_.get(), searches_.size());
   std::vector<std::vector<char>> blocks;
   std::vector<Transfer> downloads;
+  const auto is_read = [&](const Search& search) {
+    return !search.live || (sweep_steps_ && search.steps % sweep_steps_ == 0);
+  };
   for (size_t i = 0; i < searches_.size(); ++i) {
     Search& search = searches_[i];
     search.live = search.job->cancelled() || search.job->error ? 0 : live[i];
-    if (search.live) continue;
+    if (!is_read(search)) continue;
     blocks.emplace_back(search.beam_bytes);
     downloads.push_back({blocks.back().data(), search.beam.get(), search.beam_bytes});
   }
   work_.stream.download_all(downloads);
   auto block = blocks.begin();
   for (Search& search : searches_) {
-    if (search.live) continue;
+    if (!is_read(search)) continue;
+    const Beam& beam = *reinterpret_cast<const Beam*>(block++->data());
+    if (search.live) {
+      sweep(search, beam);
+      continue;
+    }
     Job& job = *search.job;
-    job.outputs = read_outputs(*reinterpret_cast<const Beam*>(block++->data()));
-    job.decoder_rows = search.target_entries.size();
+    job.outputs = read_outputs(beam);
+    job.decoder_rows = search.decoder_rows;
     work_.source_entries.give_back(search.source_entries);
     work_.target_entries.give_back(search.target_entries);
     expected_rows_ -= knnmt::expected_rows(job.request.rules);
@@ -148,6 +158,14 @@ void Batch::retire() {
     job.finish(job.error);
   }
   std::erase_if(searches_, [](const Search& search) { return search.live == 0; });
+}
+
+void Batch::sweep(Search& search, const Beam& beam) {
+  std::vector<int32_t> kept = entries_in_use(beam), dropped;
+  std::ranges::sort(search.target_entries);
+  std::ranges::set_difference(search.target_entries, kept, std::back_inserter(dropped));
+  work_.target_entries.give_back(dropped);
+  search.target_entries = std::move(kept);
 }
 
 Jobs Batch::jobs() const {

@@ -10,7 +10,7 @@ int expected_rows(const SearchRules& rules);
 
 class Batch {
  public:
-  explicit Batch(Workspace& workspace) : work_(workspace) {}
+  Batch(Workspace& workspace, int sweep_steps) : work_(workspace), sweep_steps_(sweep_steps) {}
 
   void admit(const Jobs& jobs);
   // Moves every search one token on, and finishes the jobs that end or were cancelled.
@@ -28,6 +28,7 @@ class Batch {
     size_t beam_bytes;
     int live;
     std::vector<int32_t> source_entries, target_entries;
+    int steps = 0, decoder_rows = 0;
   };
 
   // Rows whose searches retrieve and mix in the same way.
@@ -39,8 +40,10 @@ class Batch {
   void select(const std::vector<Group>& groups, SelectOp op);
   void apply_mixer(const Group& group, const Neighbors& neighbors, float* logits);
   void retire();
+  void sweep(Search& search, const Beam& beam);
 
   Workspace& work_;
+  const int sweep_steps_;
   std::vector<Search> searches_;
   int expected_rows_ = 0, source_tokens_ = 0;
   Scratch<ActiveBeam> active_;

@@ -39,6 +39,20 @@ std::vector<char> make_beam_block(const Request& request, std::span<const int32_
   return block;
 }
 
+std::vector<int32_t> entries_in_use(const Beam& beam) {
+  std::vector<int32_t> entries;
+  const auto history = [&](int hypothesis) {
+    return beam.history(beam.step - 1, beam.hypotheses(beam.step)[hypothesis].parent);
+  };
+  for (int i = 0; i < beam.live; ++i) {
+    const int32_t *own = history(i), *end = own + beam.step;
+    entries.insert(entries.end(), i ? std::mismatch(own, end, history(i - 1)).first : own, end);
+  }
+  std::ranges::sort(entries);
+  entries.erase(std::ranges::unique(entries).begin(), entries.end());
+  return entries;
+}
+
 std::vector<Output> read_outputs(const Beam& beam) {
   std::vector<Output> outputs(beam.finished_count);
   for (int i = 0; i < beam.finished_count; ++i) {

@@ -57,8 +57,11 @@ void check(const Request& request, const ModelShape& shape) {
 
 // One thread's stream and all that lives on it.
 struct Lane {
-  Lane(const Device& device, const Model& model, Team& team, int index)
-      : stream(device.open(team, index)), work(model, *stream), batch(work), forced(work) {}
+  Lane(const Device& device, const Model& model, const BatchLimits& limits, Team& team, int index)
+      : stream(device.open(team, index)),
+        work(model, *stream),
+        batch(work, limits.sweep_steps),
+        forced(work) {}
 
   std::unique_ptr<Stream> stream;
   Workspace work;
@@ -156,7 +159,7 @@ void Engine::serve(int index) {
     if ((!lane || lane->batch.empty()) && !wait_for_jobs()) break;
     Jobs taken;
     try {
-      if (!lane) lane = std::make_unique<Lane>(device_, model_, team_, index);
+      if (!lane) lane = std::make_unique<Lane>(device_, model_, limits_, team_, index);
       while (!stopping_ && !(taken = take(lane->batch)).empty()) {
         if (!taken[0]->request.is_forced()) {
           lane->batch.admit(taken);
