@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 # The fewest candidates that are re-ranked by their true distances.
 FLAT_CANDIDATES = 32
 INDEX_CANDIDATES = 48
-# A smaller shard is soon all in the system's cache; a larger one may never be.
-LARGE_ENTRIES = 1 << 22
+# A larger shard is not worth reading whole for a short job; see csrc/retrieval/pager.h.
+_MOST_BYTES_WHOLE = 1 << 33
 
 
 def quantize_keys(keys: Floats) -> tuple[NDArray[np.int8], Floats]:
@@ -73,10 +73,16 @@ class Shard:
     ) -> tuple[Any, ...]:
         finder = self.index.finder(nprobe) if self.index else self._flat_finder
         candidates = INDEX_CANDIDATES if self.index else FLAT_CANDIDATES
-        plain = tuple(self.segments), finder, removed, candidates, len(self) >= LARGE_ENTRIES
+        plain = tuple(self.segments), finder, removed, candidates, self._pager
         if self.replaced_tokens is None:
             return plain
         return *plain, self.replaced_tokens, self.reach if emphasis else 0.0
+
+    @cached_property
+    def _pager(self) -> Any:
+        columns = (column for segment in self.segments for column in vars(segment).values())
+        mapped = [column for column in columns if isinstance(column, np.memmap)]
+        return _core.Pager(mapped, _MOST_BYTES_WHOLE) if mapped else None
 
     @cached_property
     def _flat_finder(self) -> Any:

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from random_transformer import random_ids, random_model
 
+from bench.systems import resident_mb
 from knnmt.engine import Engine, Force, Search
 from knnmt.errors import InputError, KnnmtError
 from knnmt.memory import Memory, Segment, Shard, quantize_keys
@@ -84,6 +85,17 @@ def test_pruning_runs_fewer_rows(model):
     )
     assert exact.decoder_rows() == 1 + 5 * 20
     assert pruned.decoder_rows() < exact.decoder_rows()
+
+
+def test_dropped_hypotheses_leave_their_cache_entries_to_others():
+    model = random_model(heads=4, head_width=64, t5=True)
+    engine = Engine(model, device="cpu", precision="float32", threads=1)
+    before, _ = resident_mb()
+    (job,) = engine.submit([Search([5, 6, 2], ENDLESS)])
+    entry_bytes = len(model.members[0].decoder.layers) * 2 * 4 * 64 * 4
+    every_entry_mb = job.decoder_rows() * entry_bytes / 1e6
+    assert every_entry_mb > 60
+    assert resident_mb()[0] - before < every_entry_mb / 2
 
 
 def test_threads_may_mix_searches_and_forced_passes(model, memory):

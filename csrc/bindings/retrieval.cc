@@ -1,10 +1,11 @@
-// Finders, memories and mixing rules.
+// Finders, pagers, memories and mixing rules.
 #include <future>
 
 #include "bindings/callbacks.h"
 #include "bindings/segment.h"
 #include "retrieval/memory.h"
 #include "retrieval/mixing.h"
+#include "retrieval/pager.h"
 
 namespace knnmt {
 namespace {
@@ -28,7 +29,7 @@ Shard remote_shard(py::object function, int64_t size, int width) {
   return shard;
 }
 
-// Each shard is (segments, finder, removed pairs, candidates, may be on disk), and may go on with
+// Each shard is (segments, finder, removed pairs, candidates, pager or None), and may go on with
 // (replaced tokens, reach). A remote one is (function, size).
 std::unique_ptr<Memory> read_memory(const py::list& shards, int width) {
   std::vector<Shard> native;
@@ -45,7 +46,7 @@ std::unique_ptr<Memory> read_memory(const py::list& shards, int width) {
                       shard[3].cast<int>(),
                       {},
                       0,
-                      shard[4].cast<bool>()});
+                      shard[4].cast<Pager*>()});
     for (const py::handle segment : shard[0])
       native.back().segments.push_back(read_segment(segment, width));
     if (shard.size() > 5) {
@@ -128,6 +129,15 @@ void bind_retrieval(py::module_& module) {
         index, {matrix.data(), borrow<float>(bias, "a bias", {outputs}).data(), outputs, inputs},
         centroids.data(), centroids.shape(0), probes);
   });
+
+  py::class_<Pager>(module, "Pager").def(py::init([](const py::list& arrays, size_t most_whole) {
+    std::vector<std::span<const char>> columns;
+    for (const py::handle each : arrays) {
+      const auto array = each.cast<py::array>();
+      columns.emplace_back(static_cast<const char*>(array.data()), array.nbytes());
+    }
+    return std::make_unique<Pager>(columns, most_whole);
+  }));
 
   py::class_<Memory>(module, "Memory")
       .def(py::init(&read_memory), py::keep_alive<1, 2>())

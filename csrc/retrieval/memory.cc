@@ -7,7 +7,7 @@
 #include "backend/portable.h"
 #include "cpu/kernels.h"
 #include "retrieval/emphasis.h"
-#include "retrieval/paging.h"
+#include "retrieval/pager.h"
 
 namespace knnmt {
 namespace {
@@ -41,8 +41,8 @@ class ShardSearch {
     std::vector<float> distances(query_.rows * count);
     std::vector<int64_t> ids(query_.rows * count);
     shard_.finder->find(query_.keys, query_.rows, count, distances.data(), ids.data());
-    std::optional<Paging> paging;
-    if (shard_.may_be_on_disk && paging.emplace().is_cold()) ask_for_pages(ids);
+    std::optional<Pager::Search> paging;
+    if (shard_.pager && paging.emplace(*shard_.pager).should_ask()) ask_for_pages(ids);
     for (int row = 0; row < query_.rows; ++row) {
       const float* key = query_.keys + size_t(row) * width_;
       bool enough = gather(&distances[row * count], &ids[row * count], count);
@@ -85,11 +85,11 @@ class ShardSearch {
       const Place place = locate(id, 0);
       if (!place.segment) continue;
       const Segment& segment = *place.segment;
-      Paging::ask_for(segment.int8_keys, place.index, width_);
-      Paging::ask_for(segment.float_keys, place.index, width_);
-      Paging::ask_for(segment.scales, place.index);
-      Paging::ask_for(segment.values, place.index);
-      if (filters_) Paging::ask_for(segment.pairs, place.index);
+      Pager::ask_for(segment.int8_keys, place.index, width_);
+      Pager::ask_for(segment.float_keys, place.index, width_);
+      Pager::ask_for(segment.scales, place.index);
+      Pager::ask_for(segment.values, place.index);
+      if (filters_) Pager::ask_for(segment.pairs, place.index);
     }
   }
 

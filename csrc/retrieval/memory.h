@@ -9,6 +9,8 @@
 
 namespace knnmt {
 
+class Pager;
+
 struct Segment {
   int64_t size;
   // At most one kind of keys. With none, the finder's estimates stand as distances.
@@ -35,7 +37,7 @@ struct Shard {
   // token or the entry's own. The nearest that applies is brought close and takes all k places.
   std::span<const int32_t> replaced_tokens;
   float reach;
-  bool may_be_on_disk = false;  // so large that its pages are asked for before they are read
+  Pager* pager = nullptr;  // if the entries are mapped
   // In place of all the above: searches `remote_size` entries that other processes hold.
   std::function<void(const Query&, const Neighbors&)> remote = nullptr;
   int64_t remote_size = 0;

@@ -29,6 +29,8 @@ Columns = Mapping[str, NDArray[Any]]
 NO_PAIR = -1
 KEYLESS = np.dtype([("values", "<i4"), ("pairs", "<i4"), ("positions", "<i4")])
 _BLOCK_ENTRIES = 8192
+# The system caches a file in pieces no larger than it was written in, and searches want huge pages.
+_KEYS_BUFFER_BYTES = 1 << 25
 _RESIDENT_BYTES = 1 << 29
 _RELEASE_SECONDS = 0.02
 
@@ -72,7 +74,8 @@ class SegmentWriter(ExitStack):
         self._files = {}
         for name in dtype.names or ():
             path = folder / f"{name}.npy"
-            self._files[name] = self.enter_context(path.open("r+b" if size else "wb"))
+            file = path.open("r+b" if size else "wb", _KEYS_BUFFER_BYTES if name == "keys" else -1)
+            self._files[name] = self.enter_context(file)
         self._write_headers()
 
     def append(self, entries: Entries) -> None:

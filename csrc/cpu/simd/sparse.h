@@ -93,7 +93,8 @@ void multiply_sparse(const Product& p, int first, int last) {
   const size_t strip_bytes = size_t(kSparseStrip) * p.depth;
   for (int column = first; column < min(last, p.outputs); column += kSparseStrip) {
     const char* strip = static_cast<const char*>(p.weights) + size_t(column) * p.depth;
-    for (size_t i = 0; whole && i < strip_bytes; i += 64) static_cast<const volatile char*>(strip)[i];
+    for (size_t i = 0; whole && i < strip_bytes; i += 64)
+      static_cast<const volatile char*>(strip)[i];
     for (int row = 0; row < p.rows; ++row) {
       StripSums sums;
       whole ? sum_terms<false>(strip, rows[row], sums) : sum_terms<true>(strip, rows[row], sums);
