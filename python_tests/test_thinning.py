@@ -93,6 +93,7 @@ def test_a_thinned_store_keeps_its_pairs_and_corrections(engine, tiny_model, tmp
     assert after["bytes"] < before["bytes"] and texts(store) == stored
     assert after["rule"] == before["rule"]
     origins = store.provenance(np.arange(after["entries"]), store.generation())
+    assert all("".join(each.pieces).strip() == each.pair.target for each in origins)
     corrected = [each for each in origins if each.pair.source == pairs[1][0]]
     assert [each.position for each in corrected] == list(range(len(corrected[0].pieces)))
     store.verify()

@@ -107,9 +107,14 @@ class Encoder:
         sentences = map(Sentence, sources, targets)
         return [list(islice(sentences, len(pair))) for pair in prepared]
 
-    def pieces(self, row: Row) -> list[str]:
-        """The text of the token at each of a pair's positions."""
+    def pieces(self, row: Row, stored: list[int]) -> list[str]:
+        """The text of the token at each of a pair's positions.
+
+        `stored` are its first tokens. Most often they are all of them, which saves tokenising.
+        """
         tokenizer = self.engine.model.tokenizer
+        if stored[-1:] == [self.engine.model.tokens.eos] and tokenizer.decode(stored) == row.target:
+            return tokenizer.pieces(stored)
         targets = tokenizer.encode_targets([target for _, target in self._prepare(row)])
         return tokenizer.pieces([id for target in targets for id in target])
 

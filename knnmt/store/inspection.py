@@ -21,6 +21,7 @@ from knnmt.text import normalize
 
 _LISTED_ORIGINS = 100
 _SEARCH_BLOCK = 2048  # pairs
+_USUAL_TOKENS = 128  # of a pair
 
 
 class Provenance(NamedTuple):
@@ -131,13 +132,27 @@ def search_pairs(folder: Path, text: str) -> Iterator[Pair]:
         yield from (row.pair for row in rows)
 
 
+def _stored_tokens(
+    generation: Generation, pairs: NDArray[np.int32], first_entries: NDArray[Any]
+) -> dict[int, list[int]]:
+    """Those of each pair's tokens that still lie where its first entry would put them."""
+    steps = np.arange(_USUAL_TOKENS)
+    entries = first_entries[:, None] + steps
+    owners, positions = generation.locate(entries)
+    in_place = (owners == pairs[:, None]) & (positions == steps)
+    tokens = zip(pairs.tolist(), generation.read("values", entries), in_place, strict=True)
+    return {pair: values[own.cumprod() > 0].tolist() for pair, values, own in tokens}
+
+
 def trace_entries(
     folder: Path, generation: Generation, encoder: Encoder, entries: NDArray[Any]
 ) -> list[Provenance | None]:
     pairs, positions = generation.locate(entries)
+    ids, places = np.unique(pairs, return_index=True)
+    stored = _stored_tokens(generation, ids, (entries - positions)[places])
     with connect(folder) as database:
-        rows = [row for id in set(pairs.tolist()) for row in select(database, "id = ?", id)]
-    found = {row.id: (row.pair, encoder.pieces(row)) for row in rows}
+        rows = [row for id in stored for row in select(database, "id = ?", id)]
+    found = {row.id: (row.pair, encoder.pieces(row, stored[row.id])) for row in rows}
     return [
         Provenance(id, *found[id], position) if id in found else None
         for id, position in zip(pairs.tolist(), positions.tolist(), strict=True)
