@@ -147,7 +147,7 @@ def codes(report: Report, lines: int) -> None:
             with_keys = bleu("int8 keys")
             with writing(path, store.generation().manifest.identity) as (_, manifest):
                 manifest.key_dtype = "none"
-            store.maintain()
+            store.thin(lambda entries: np.ones(len(entries), bool))  # for a new index
             entries = store.info()["entries"]
         in_memory, _ = isolated("bench.large_stores:footprint", path, real_queries(workspace))
         for place, size in ("on disk", size_on_disk(path)), ("in memory", in_memory):

@@ -5,13 +5,12 @@ from __future__ import annotations
 import shutil
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from bench.systems import Setting, System, Translate
-from bench.workspace import Workspace, log
+from bench.workspace import Workspace, log, read_lines
 from knnmt import Datastore, Translator
 from knnmt.store.rows import text_key
 
@@ -34,8 +33,8 @@ def large_store(workspace: Workspace) -> Path:
 def all_corpora(workspace: Workspace) -> Iterator[tuple[str, str]]:
     """Their training pairs, less any that would answer a line of this corpus's dev or test."""
     held_out = {text_key(line) for split in ("dev", "test") for line in workspace.pairs(split)[0]}
-    for folder in sorted(workspace.data.glob(f"*-{workspace.target}")):
-        pairs = zip(*replace(workspace, corpus=folder.name).pairs("train"), strict=True)
+    for target in sorted(workspace.data.glob(f"*/train.{workspace.target}.xz")):
+        pairs = zip(read_lines(target.with_name("train.en.xz")), read_lines(target), strict=True)
         yield from (pair for pair in pairs if text_key(pair[0]) not in held_out)
 
 

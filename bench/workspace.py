@@ -96,11 +96,12 @@ class Workspace:
 
     def pairs(self, split: str, count: int | None = None) -> tuple[list[str], list[str]]:
         """Sources and references: the whole split, or `count` lines spread evenly over it."""
-        sources, references = (
-            spread(lzma.decompress(path.read_bytes()).decode().split("\n")[:-1], count)
-            for path in self.files(split)
-        )
+        sources, references = (spread(read_lines(path), count) for path in self.files(split))
         return sources, references
+
+
+def read_lines(path: Path) -> list[str]:
+    return lzma.decompress(path.read_bytes()).decode().split("\n")[:-1]
 
 
 @cache

@@ -4,6 +4,7 @@ import mmap
 import os
 import resource
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -17,17 +18,14 @@ from knnmt.memory import Memory, Segment, Shard
 from knnmt.options import Options
 from knnmt.rule import Rule
 from knnmt.store.index import Index
+from knnmt.store.manifest import Manifest
 from knnmt.store.segments import as_segment, map_segment
+from knnmt.store.shards import train_index
 
 
 @pytest.fixture(scope="module")
 def engine(tiny_model):
     yield from quick_engine(tiny_model)
-
-
-def count_as_large(patch):
-    patch.setattr("knnmt.memory.LARGE_ENTRIES", 1)
-    patch.setattr("knnmt.store.index.LARGE_ENTRIES", 1)
 
 
 def random_segment(size, width, seed=0):
@@ -48,14 +46,18 @@ def test_mapped_lists_give_what_loaded_ones_do(tmp_path, engine, monkeypatch):
         assert shard.entries > shard.trained_entries
         assert ("lists.bin" in shard.index.files) == (name == "mapped")
         found.append(Datastore(store.path).memory().search(queries, 16, nprobe=1000))
-        count_as_large(monkeypatch)
+        monkeypatch.setattr("knnmt.store.index._MAPPED_ENTRIES", 1)
     assert shard.index.files["index.faiss"][0] < shard.index.files["lists.bin"][0] / 4
     for loaded, mapped in zip(found[:2], found[2:], strict=True):
         assert all(map(np.array_equal, loaded, mapped))
 
 
-def test_a_search_from_disk_reads_little_but_its_candidates(tmp_path, monkeypatch):
-    count_as_large(monkeypatch)
+@pytest.mark.parametrize("very_large", [True, False])
+def test_a_shard_that_does_not_stay_in_memory_is_read_in_small_pages(
+    tmp_path, monkeypatch, very_large
+):
+    if very_large:
+        monkeypatch.setattr("knnmt.memory._MOST_BYTES_WHOLE", 1)
     segment = random_segment(8000, 1024)
     index = Index.build([segment], "SQ4", 1)
     for name in ("keys", "values", "pairs"):
@@ -77,9 +79,27 @@ def test_a_search_from_disk_reads_little_but_its_candidates(tmp_path, monkeypatc
         np.testing.assert_allclose(found[0][0], expected, rtol=1e-4, atol=1e-3)
         return read
 
-    if not bytes_read(segment.keys[0]):
+    reads = [bytes_read(query) for query in segment.keys[: 2 if very_large else 100]]
+    if not reads[0]:
         pytest.skip("the temporary folder is not on a disk whose reads are counted")
-    assert bytes_read(segment.keys[1]) <= 48 * (4096 + 2 * mmap.PAGESIZE)
+    large = [read for read in reads if read > 48 * (4096 + 2 * mmap.PAGESIZE)]
+    assert large == reads[: len(large)]
+    assert sum(large[:-1]) < 2.1 * segment.keys.nbytes
+    assert not (very_large and large)
+
+
+def test_an_index_that_outlives_its_keys_gives_truer_distances(tmp_path):
+    segment, errors = random_segment(5000, 256), {}
+    for name in ("keys", "values", "pairs"):
+        np.save(tmp_path / f"{name}.npy", getattr(segment, name))
+    queries = random_segment(50, 256, seed=1).keys
+    for key_dtype in ("float32", "none"):
+        index = train_index(tmp_path, Manifest(None, key_dtype, None), 1)
+        memory = Memory([Shard([replace(segment, keys=None)], index)], Rule(1))
+        estimates, _, entries = memory.search(queries, 8)
+        true = ((segment.keys[entries] - queries[:, None]) ** 2).sum(axis=2)
+        errors[key_dtype] = np.abs(estimates / true - 1).mean()
+    assert errors["none"] < 0.7 * errors["float32"]
 
 
 def test_a_store_of_short_codes_stays_one_as_it_grows(tmp_path, engine):

@@ -73,7 +73,7 @@ def index_shard(site: Path, manifest: Manifest, threads: int, pieces: list[str])
     require_shared(site)
     segment, dtype = make_part(site, "segment"), entry_type(manifest)
     write_segment(segment, dtype, (each for p in pieces for each in read_blocks(site / p, dtype)))
-    index = train_index(segment, manifest.index_factory, threads)
+    index = train_index(segment, manifest, threads)
     (record,) = built_shard(segment, index, manifest.key_dtype, partial(make_part, site))
     return asdict(record)
 

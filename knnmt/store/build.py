@@ -207,7 +207,7 @@ class Build:
         """Indexes the segment unless given an index, calibrates unless given a rule, publishes."""
         manifest, engine = self.manifest, self.engine
         self.progress("Indexing", 0, None)
-        index = index or train_index(segment, manifest.index_factory, engine.threads, engine.device)
+        index = index or train_index(segment, manifest, engine.threads, engine.device)
         manifest.shards = built_shard(segment, index, manifest.key_dtype, self.make)
         columns = map_segment(segment)
         with unresident(columns):

@@ -16,7 +16,7 @@ import numpy as np
 from knnmt import _core
 from knnmt.devices import count_threads
 from knnmt.errors import InputError, StoreError
-from knnmt.memory import LARGE_ENTRIES, Segment
+from knnmt.memory import Segment
 from knnmt.models.spec import Floats
 from knnmt.store import faiss_gpu
 from knnmt.store.mapped_lists import copied, emptied, map_lists, write_lists
@@ -24,6 +24,8 @@ from knnmt.store.mapped_lists import copied, emptied, map_lists, write_lists
 # Up to this many entries, comparing a query with every key is as fast as an index, and exact.
 FLAT_LIMIT = 4096
 
+_MAPPED_ENTRIES = 1 << 22  # from which the lists are mapped instead of loaded
+_FEWEST_AXES, _FEWEST_AXES_KEYLESS = 128, 192  # four to a byte of code
 _PROBES = 8
 _EXPERT_PROBES = 32  # the paper's
 _BLOCK = 1 << 15  # keys converted at a time
@@ -56,10 +58,17 @@ class Index:
         factory: str | None = None,
         threads: int | None = None,
         device: str = "cpu",
+        keyless: bool = False,
     ) -> Index:
-        """`factory` is an expert's Faiss factory string. Without one, `device` finds the lists."""
+        """`factory` is an expert's Faiss factory string. Without one, `device` finds the lists.
+
+        A `keyless` index is to outlive the keys, so its codes must give the distances.
+        """
         with _faiss_threads(threads):
-            index = _train_given(segments, factory) if factory else train_own(segments, device)
+            if factory:
+                index = _train_given(segments, factory)
+            else:
+                index = train_own(segments, device, keyless)
             with _lists_found_on("cpu" if factory else device, index.faiss_index, "quantizer"):
                 index._add(segments)
         return index
@@ -91,7 +100,7 @@ class Index:
         import faiss
 
         saved = self.faiss_index
-        if self.projection is not None and self.size >= LARGE_ENTRIES:
+        if self.projection is not None and self.size >= _MAPPED_ENTRIES:
             write_lists(saved, folder)
             saved = emptied(saved)
         # Through Python's file, so that a full disk is an OSError.
@@ -179,13 +188,14 @@ def count_lists(size: int) -> int:
     return max(1, min(2 ** round(math.log2(2 * math.sqrt(size))), size // _SAMPLES_PER_LIST))
 
 
-def train_own(segments: Sequence[Segment], device: str) -> Index:
+def train_own(segments: Sequence[Segment], device: str, keyless: bool = False) -> Index:
     """Empty inverted lists of 4-bit codes, over the keys' principal components."""
     import faiss
 
     size = sum(map(len, segments))
     lists = count_lists(size)
-    projection = _principal_axes(np.concatenate(list(sample_keys(segments, _BLOCK))))
+    sample = np.concatenate(list(sample_keys(segments, _BLOCK)))
+    projection = _principal_axes(sample, _FEWEST_AXES_KEYLESS if keyless else _FEWEST_AXES)
     dimensions = len(projection)
     factory = f"IVF{lists},PQ{dimensions // 2}x4fs"
     faiss_index = faiss.index_factory(dimensions, factory)
@@ -237,10 +247,10 @@ def _train_given(segments: Sequence[Segment], factory: str) -> Index:
     return replace(Index.from_faiss(faiss_index), description=factory, trained_size=size)
 
 
-def _principal_axes(keys: Floats) -> Floats:
+def _principal_axes(keys: Floats, fewest: int) -> Floats:
     """The strongest directions, turned at random so that every code gets an equal share."""
     width = keys.shape[1]
-    dimensions = max(2, min(width, max(128, width // 4)) // 2 * 2)
+    dimensions = max(2, min(width, max(fewest, width // 4)) // 2 * 2)
     mean = keys.mean(axis=0)
     keys -= mean
     axes = np.linalg.eigh((keys.T @ keys).astype(np.float64))[1][:, -dimensions:]

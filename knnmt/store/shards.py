@@ -35,14 +35,15 @@ def require_factory(factory: str | None, width: int) -> None:
 
 
 def train_index(
-    segment: Path, factory: str | None, threads: int | None, device: str = "cpu"
+    segment: Path, manifest: Manifest, threads: int | None, device: str = "cpu"
 ) -> Index | None:
     """None for a segment that is small enough to scan."""
     columns = map_segment(segment)
     if len(columns["values"]) <= FLAT_LIMIT:
         return None
+    keyless = manifest.key_dtype == "none"
     with unresident(columns):
-        return Index.build([as_segment(columns)], factory, threads, device)
+        return Index.build([as_segment(columns)], manifest.index_factory, threads, device, keyless)
 
 
 def indexed_shard(segments: Sequence[Part], index: Index, folder: Path) -> ShardRecord:
@@ -80,7 +81,7 @@ def write_shard(
     segment = parts.make("segment")
     write_segment(segment, entry_type(manifest), blocks)
     try:
-        index = train_index(segment, manifest.index_factory, threads)
+        index = train_index(segment, manifest, threads)
     except InputError:  # as yet too few entries for the expert's index, or too few are left
-        index = train_index(segment, None, threads)
+        index = train_index(segment, replace(manifest, index_factory=None), threads)
     return seal_shard(segment, index, parts.make)

@@ -45,7 +45,7 @@ from knnmt.store.shards import indexed_shard, write_shard
 
 RETRAIN_GROWTH = 1.5  # times the entries that the index was trained for
 RETRAIN_DEAD_SHARE = 0.1  # of the pairs
-KEYED_SHARE = 0.04  # of a store of short codes may be additions that still have their keys
+KEYED_SHARE = 0.02  # of a store of short codes may be additions that still have their keys
 _MERGE_RATIO = 2  # a segment is merged with those after it until it is this many times their size
 
 # Given a block of entries, a mask of those to keep.
