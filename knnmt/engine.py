@@ -23,8 +23,7 @@ from knnmt.screening import load_screen
 __all__ = ["Engine", "Force", "Hypothesis", "Job", "Search", "Trace", "available_devices"]
 
 KEY_TYPES = ("ffn_input", "layer_output", "final")
-# A hypothesis this many nats behind the best is dropped, where shortcuts are allowed.
-_PRUNE_MARGIN = 1.5
+_PRUNE_MARGIN = 2.75  # nats, where shortcuts are allowed; see csrc/search/advance.h
 _MOST_AT_ONCE = 256  # requests prepared together, for which an idle device has to wait
 _PASSED_ON = ("beam", "no_repeat_ngram", "unk_penalty", "temperature", "sampling", "top_k", "top_p")
 

@@ -91,7 +91,8 @@ def pruned(ranked, options):
     kept = {}
     for total, token, path in ranked[: options.beam]:
         ending = id(path) if token == EOS else (*path.tokens[-1:], token)
-        if total >= ranked[0][0] - 1.5:
+        going_on = sum(last != EOS for _, last, _ in kept.values())
+        if total >= ranked[0][0] - 2.75 * (1 - going_on / (options.beam + 0.5)):
             kept.setdefault(ending, (total, token, path))
     return list(kept.values())
 

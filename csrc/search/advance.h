@@ -91,7 +91,9 @@ KNNMT_PORTABLE void advance_beam(Beam& beam, const Candidate* candidates, int st
   for (int i = 0; i < count; ++i) {
     const Extension extension = ranked[i];
     if (!(extension.score > -kInfinity)) continue;
-    if (prunes && extension.score < ranked[0].score - rules.prune_margin) break;
+    // A second hypothesis is worth far more than a fifth, so it may be further behind.
+    const float margin = rules.prune_margin * (1 - live / (rules.beam + 0.5f));
+    if (prunes && extension.score < ranked[0].score - margin) break;
     const Hypothesis& parent = current[extension.hypothesis];
     const Node node{extension.token, parent.node, extension.score};
     if (node.token == rules.eos) {

@@ -26,8 +26,8 @@ struct SearchRules {
   int32_t groups = 1;
   float group_penalty = 0, sibling_penalty = 0;
 
-  // If positive: drop hypotheses this far behind the best, merge those that end alike, and stop
-  // when the best one ends.
+  // If positive: drop hypotheses this far behind the best (less, as the beam fills), merge those
+  // that end alike, and stop when the best one ends.
   float prune_margin = 0;
 };
 
