@@ -54,6 +54,8 @@ class Stream {
   virtual ~Stream() = default;
 
   virtual Buffer allocate(size_t bytes) = 0;
+  // Room that a growing buffer may as well take at once, as it costs nothing until it is written.
+  virtual size_t free_room() const { return 0; }
   virtual void upload(void* device, const void* host, size_t bytes) = 0;
   virtual void download(void* host, const void* device, size_t bytes) = 0;
   virtual void copy(void* to, const void* from, size_t bytes) = 0;

@@ -15,6 +15,7 @@ class CpuStream : public Stream {
   CpuStream(bool half_cache, Helpers helpers) : half_cache_(half_cache), helpers_(helpers) {}
 
   Buffer allocate(size_t bytes) override { return cpu::allocate(bytes); }
+  size_t free_room() const override { return 64 << 20; }
   void upload(void* to, const void* from, size_t bytes) override { copy(to, from, bytes); }
   void download(void* to, const void* from, size_t bytes) override { copy(to, from, bytes); }
   void copy(void* to, const void* from, size_t bytes) override { std::memcpy(to, from, bytes); }

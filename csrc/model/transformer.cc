@@ -17,10 +17,11 @@ class CachePool {
 
   void reserve(Stream& stream, int entries) {
     if (entries > capacity_) {
-      Buffer larger = stream.allocate(2 * entry_bytes_ * entries);
+      const int capacity = std::max<int>(2 * entries, stream.free_room() / entry_bytes_);
+      Buffer larger = stream.allocate(entry_bytes_ * capacity);
       if (used_) stream.copy(larger.get(), buffer_.get(), entry_bytes_ * used_);
       buffer_ = larger;
-      capacity_ = 2 * entries;
+      capacity_ = capacity;
     }
     used_ = std::max(used_, entries);
   }
