@@ -84,8 +84,14 @@ class ListFinder : public Finder {
     std::vector<int64_t> lists(size_t(rows) * probes_);
     cpu::linear({&projection_, queries, rows, projected.data()});
     centroids_.find(projected.data(), rows, probes_, list_distances.data(), lists.data());
-    index_.search_lists(rows, projected.data(), count, lists.data(), list_distances.data(),
-                        distances, ids);
+    // Faiss makes aligned tables for each call. Large ones leave holes that glibc seldom reuses.
+    constexpr int kRowsAtOnce = 16;
+    for (size_t row = 0; row < size_t(rows); row += kRowsAtOnce) {
+      index_.search_lists(std::min<int>(kRowsAtOnce, rows - row),
+                          &projected[row * projection_.outputs], count, &lists[row * probes_],
+                          &list_distances[row * probes_], distances + row * count,
+                          ids + row * count);
+    }
   }
 
  private:
