@@ -20,12 +20,12 @@ from knnmt.errors import InputError
 from knnmt.models.model import Model
 from knnmt.models.spec import Floats, Linear, TransformerSpec
 
-_VERSION = 1  # of the fit, in the cached file's name
+_VERSION = 2  # of the fit, in the cached file's name
 _SMALLEST_LAYER = 1 << 22  # weights; a smaller one is cheap as it is
 _RANK_SHARE = 4
 _SHRINKAGE = 0.05  # toward equal variance, for text unlike the probes
 _MARGINS = np.arange(4, 16, 0.5)  # nats
-_KEPT_PROBABILITY = 0.99  # on average, over probes that the fit has not seen
+_KEPT_PROBABILITY = 0.995  # on average, over probes that the fit has not seen
 _MOST_SURVIVORS = 1 / 24  # of the vocabulary; past that, screening saves little
 
 

@@ -84,12 +84,12 @@ def candidates(live, rows, options):
     return [each for place in zip(*ranked, strict=True) for each in place]
 
 
-def pruned(ranked, options):
+def pruned(ranked, options, to_beat):
     """What knnmt's shortcuts leave of the candidates."""
-    if ranked[0][1] == EOS:
-        return ranked[:1]
     kept = {}
     for total, token, path in ranked[: options.beam]:
+        if token != EOS and total / (len(path.tokens) + 3) <= to_beat:
+            continue
         ending = id(path) if token == EOS else (*path.tokens[-1:], token)
         going_on = sum(last != EOS for _, last, _ in kept.values())
         if total >= ranked[0][0] - 2.75 * (1 - going_on / (options.beam + 0.5)):
@@ -100,15 +100,18 @@ def pruned(ranked, options):
 def beam_search(scorer, request, shortcuts=False):
     """The n-best list, as (score, path)."""
     options = request.options
-    live, finished = [Path()] * options.diverse_groups, []
+    live, finished, to_beat = [Path()] * options.diverse_groups, [], -inf
     while live and len(finished) < options.beam:
         log_probs = scorer(request.source, [path.tokens for path in live], options)
         rows = [
             edited(row, path.tokens, request) for row, path in zip(log_probs, live, strict=True)
         ]
         ranked, live = candidates(live, rows, options), []
+        total, token, path = ranked[0]
+        if token == EOS:
+            to_beat = max(to_beat, total / (len(path.tokens) + 1))
         for rank, (total, token, path) in enumerate(
-            pruned(ranked, options) if shortcuts else ranked
+            pruned(ranked, options, to_beat) if shortcuts else ranked
         ):
             if total == -inf:
                 continue

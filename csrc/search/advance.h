@@ -66,8 +66,11 @@ KNNMT_PORTABLE int extend_samples(const Beam& beam, const Candidate* candidates,
   return beam.live;
 }
 
-// Whether a better hypothesis of the next step already ends in the same two tokens.
-KNNMT_PORTABLE bool ends_like_another(const Beam& beam, int live, const Node& node) {
+// Whether a few more tokens at no cost would still leave it behind one that has ended, or a better
+// hypothesis of the next step ends in the same two tokens.
+KNNMT_PORTABLE bool is_futile(const Beam& beam, int live, const Node& node) {
+  constexpr int kFreeTokens = 2;
+  if (node.score / (beam.step + 1 + kFreeTokens) <= beam.mean_to_beat) return true;
   const Node* nodes = beam.nodes();
   for (int i = 0; i < live; ++i) {
     const Node& other = nodes[beam.hypotheses(beam.step + 1)[i].node];
@@ -99,8 +102,9 @@ KNNMT_PORTABLE void advance_beam(Beam& beam, const Candidate* candidates, int st
     if (node.token == rules.eos) {
       if (i < rules.beam && beam.finished_count < rules.beam)
         beam.finished()[beam.finished_count++] = node;
-      if (prunes && i == 0) break;
-    } else if (live < rules.beam && !(prunes && ends_like_another(beam, live, node))) {
+      if (prunes && i == 0)
+        beam.mean_to_beat = fmaxf(beam.mean_to_beat, node.score / (beam.step + 1));
+    } else if (live < rules.beam && !(prunes && is_futile(beam, live, node))) {
       beam.nodes()[beam.node_count] = node;
       next[live++] = {beam.node_count++, extension.hypothesis, parent.chain, parent.mixing};
     }

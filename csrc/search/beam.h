@@ -27,7 +27,7 @@ struct SearchRules {
   float group_penalty = 0, sibling_penalty = 0;
 
   // If positive: drop hypotheses this far behind the best (less, as the beam fills), merge those
-  // that end alike, and stop when the best one ends.
+  // that end alike, and, once the best has ended, drop those that are unlikely to beat it.
   float prune_margin = 0;
 };
 
@@ -55,6 +55,8 @@ struct Beam {
   MixingRule rule;
   int32_t source_length, prefix_length, banned_count;
   int32_t step, live, finished_count, node_count;
+  // When pruning: the best mean score of a hypothesis that was in the lead as it ended.
+  float mean_to_beat = -kInfinity;
 
   // Byte offsets from `this` of the arrays that follow it.
   struct {
