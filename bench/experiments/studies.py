@@ -91,7 +91,7 @@ def _comparison(labs: Sequence[Lab]) -> Iterator[str]:
     if len(labs) > 1:
         scores["Mean"] = list(map(mean, zip(*scores.values(), strict=True)))
     systems = "Model alone", "Vanilla", "Adaptive", "Default", "Default minus vanilla"
-    rows = [[name, *each, f"{each[-1] - each[1]:+.2f}"] for name, each in scores.items()]
+    rows = [[name, *each, f"{each[-1] - each[1]:+.1f}"] for name, each in scores.items()]
     yield table(["Corpus", *systems], rows)
     lines = "Test lines (in the store)", "Dev lines: vanilla, adaptive"
     yield table(["Corpus", "Pairs", "Entries", *lines, "Vanilla's k, T, λ", "λ tried"], setups)
