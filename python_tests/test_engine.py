@@ -1,6 +1,7 @@
 """The scheduler: any batch, any thread count, cancelling, forks and bad requests."""
 
 import multiprocessing
+import os
 import signal
 import subprocess
 import sys
@@ -87,6 +88,7 @@ def test_pruning_runs_fewer_rows(model):
     assert pruned.decoder_rows() < exact.decoder_rows()
 
 
+@pytest.mark.skipif("asan" in os.environ.get("LD_PRELOAD", ""), reason="ASan holds freed memory")
 def test_dropped_hypotheses_leave_their_cache_entries_to_others():
     model = random_model(heads=4, head_width=64, t5=True)
     engine = Engine(model, device="cpu", precision="float32", threads=1)
