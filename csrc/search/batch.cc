@@ -52,7 +52,7 @@ void Batch::step() {
       search.target_entries.push_back(entries.back());
     }
     ++search.steps;
-    search.decoder_rows += search.live;
+    search.job->decoder_rows += search.live;
     if (groups.empty() || treatment(*groups.back().request) != treatment(request))
       groups.push_back({&request, first, 0});
     groups.back().count += search.live;
@@ -150,7 +150,6 @@ void Batch::retire() {
     }
     Job& job = *search.job;
     job.outputs = read_outputs(beam);
-    job.decoder_rows = search.decoder_rows;
     work_.source_entries.give_back(search.source_entries);
     work_.target_entries.give_back(search.target_entries);
     expected_rows_ -= knnmt::expected_rows(job.request.rules);

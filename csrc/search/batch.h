@@ -28,7 +28,7 @@ class Batch {
     size_t beam_bytes;
     int live;
     std::vector<int32_t> source_entries, target_entries;
-    int steps = 0, decoder_rows = 0;
+    int steps = 0;
   };
 
   // Rows whose searches retrieve and mix in the same way.

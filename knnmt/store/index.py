@@ -194,8 +194,8 @@ def train_own(segments: Sequence[Segment], device: str, keyless: bool = False) -
 
     size = sum(map(len, segments))
     lists = count_lists(size)
-    sample = np.concatenate(list(sample_keys(segments, _BLOCK)))
-    projection = _principal_axes(sample, _FEWEST_AXES_KEYLESS if keyless else _FEWEST_AXES)
+    fewest = _FEWEST_AXES_KEYLESS if keyless else _FEWEST_AXES
+    projection = _principal_axes(np.concatenate(list(sample_keys(segments, _BLOCK))), fewest)
     dimensions = len(projection)
     factory = f"IVF{lists},PQ{dimensions // 2}x4fs"
     faiss_index = faiss.index_factory(dimensions, factory)
