@@ -53,6 +53,20 @@ def samples(translator: Translator, lines: list[str]) -> Counter[str]:
     return Counter(line.split(maxsplit=1)[1] for line in listed.decode().splitlines())
 
 
+def python_ceiling(workspace: Workspace) -> float:
+    """Tokens for each second that the calling thread works: no engine can give more."""
+    lines = workspace.pairs("dev")[0] + workspace.pairs("test")[0]
+    with Translator(store=workspace.our_store, device="cpu") as translator:
+        translator.translate(WARM_UP)
+        started = time.thread_time()
+        pending = translator.submit(lines, translator.options())
+        while not all(each.done() for each in reversed(pending)):
+            time.sleep(1)
+        outputs = [translator.collect(each).text for each in pending]
+        seconds = time.thread_time() - started
+    return workspace.count_tokens(outputs) / seconds
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.step_profile", description=__doc__)
     parser.add_argument("--lines", type=int, default=256, help="of the dev set")
@@ -70,6 +84,7 @@ def main(argv: list[str] | None = None) -> None:
         shares[next(part for part, pattern in PARTS.items() if re.search(pattern, place))] += count
     for name, count in shares.most_common() + found.most_common(args.functions):
         report.check(f"{name[:150]}, % of the time", 100 * count / found.total())
+    report.check("tokens/s that one Python thread can feed", python_ceiling(workspace))
     report.check("int8 peak of a core, GOP/s", int8_peak())
     report.finish(args.json)
 

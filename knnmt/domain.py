@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import repeat
 
 import numpy as np
 
@@ -43,8 +44,7 @@ class Domain:
         return cls(tokens, [weight(token) for token in tokens], weight(-1), threshold)
 
     def __contains__(self, source: Sequence[int]) -> bool:
-        weights = (self._weights.get(token, self.unseen) for token in set(source))
-        return _score(weights) > self.threshold
+        return _score(map(self._weights.get, set(source), repeat(self.unseen))) > self.threshold
 
     @cached_property
     def _weights(self) -> dict[int, float]:
@@ -52,5 +52,5 @@ class Domain:
 
 
 def _score(weights: Iterable[float]) -> float:
-    telling = [each for each in weights if each]
+    telling = list(filter(None, weights))
     return math.fsum(telling) / (len(telling) + _LENGTH_PRIOR)

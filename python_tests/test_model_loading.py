@@ -1,10 +1,12 @@
 """Finding, reading and identifying checkpoints."""
 
 import json
+import random
 import shutil
 import subprocess
 import sys
 import unicodedata
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,12 +14,14 @@ import torch
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
 from tiny_models import make_t5
+from tokenizers import Tokenizer
 
 from knnmt.cache import cache_folder
 from knnmt.corpus import read_lines
 from knnmt.errors import InputError, ModelError
 from knnmt.models import load_model
 from knnmt.models.weights import release_pages
+from knnmt.text.tokenizers import tokenizer_json
 
 
 @pytest.fixture
@@ -199,6 +203,19 @@ def test_t5_tokens_equal_those_of_transformers_on_real_text(t5_small, shared_dat
     lines = list(read_lines(path))
     expected = theirs([f"translate English to German: {line}" for line in lines]).input_ids
     assert t5_small.tokenizer.encode_sources(lines) == expected
+
+
+def test_remembering_words_changes_no_token(monkeypatch):
+    monkeypatch.setattr(tokenizer_json, "_MOST_WORDS", 20)
+    path = hf_hub_download("google/flan-t5-small", "tokenizer.json")
+    ours, theirs = tokenizer_json.JsonSubwords(Path(path)), Tokenizer.from_file(path)
+    # Among them are characters that normalisation drops, joins to the next, or turns into spaces.
+    bits = [*"   a0.Äß日▁\u0301\u00b4\u200b\ufeff\ufffd\u0600\x7f\ufb01", "the", "ing", "x" * 41]
+    choose = random.Random(0).choices
+    for length in [*range(12)] * 200:
+        text = " ".join("".join(choose(bits, k=length)).split())
+        assert ours.encode(text) == theirs.encode(text, add_special_tokens=False).ids
+    assert 0 < len(ours._known) <= 20
 
 
 def test_a_lone_surrogate_is_refused(tiny_model):

@@ -112,6 +112,14 @@ def test_stored_translations_are_reused_by_store_and_context(translator, tmp_pat
         assert not result.reused
 
 
+def test_any_number_of_sources_is_looked_up_at_once(translator, tmp_path):
+    stored = {"Open": "Offen", "Close": "Zu"} | {f"Line {i}": f"Zeile {i}" for i in range(30)}
+    store = Datastore.build(tmp_path / "store", stored.items(), model=translator.engine)
+    sources = ["Open", *(f"Line {i}" for i in range(40_000)), "Close", "Open"]
+    assert store.lookup(sources) == list(map(stored.get, sources))
+    assert store.lookup([]) == []
+
+
 def test_a_store_of_another_language_is_refused(translator, tiny_t5, tmp_path):
     store = Datastore.build(tmp_path / "store", [("Open", "Offen")], model=translator.engine)
     with pytest.raises(StoreError, match=r"en to de.*en to fr"):

@@ -34,7 +34,7 @@ from knnmt.store.database import connect, reporting, require_store, snapshot
 from knnmt.store.encoder import Encoder, ModelLike, engine_for, require_compatible
 from knnmt.store.files import DATABASE, PARTS, lock
 from knnmt.store.generation import Generation, load_generation
-from knnmt.store.matching import stored_translation
+from knnmt.store.matching import stored_translations
 from knnmt.store.rows import LIVE, PairLike, select
 from knnmt.store.upkeep import Selection, Upkeep
 
@@ -203,9 +203,8 @@ class Datastore:
         self, sources: Sequence[str], contexts: Sequence[str | None] | None = None
     ) -> list[str | None]:
         """The stored translation of each source, or None."""
-        requests = zip(sources, contexts or [None] * len(sources), strict=True)
         with reporting(self.path), connect(self.path) as database:
-            return [stored_translation(database, *request) for request in requests]
+            return stored_translations(database, sources, contexts or [None] * len(sources))
 
     def add(
         self,

@@ -6,9 +6,11 @@ import math
 import sqlite3
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from knnmt.store.rows import LIVE, Row, select, text_key
+
+_KEYS_IN_A_QUERY = 512  # SQLite before 3.32 takes 999 parameters
 
 
 def live_rows(database: sqlite3.Connection, source_key: bytes) -> list[Row]:
@@ -26,19 +28,34 @@ def date_order(row: Row) -> float:
     return -math.inf if row.date is None else row.date
 
 
-def stored_translation(
-    database: sqlite3.Connection, source: str, context: str | None
-) -> str | None:
+def stored_translations(
+    database: sqlite3.Connection, sources: Sequence[str], contexts: Sequence[str | None]
+) -> list[str | None]:
+    keys = list(map(text_key, sources))
+    distinct = list(set(keys))
+    held: dict[bytes, list[Row]] = defaultdict(list)
+    for start in range(0, len(distinct), _KEYS_IN_A_QUERY):
+        some = distinct[start : start + _KEYS_IN_A_QUERY]
+        for row in select(
+            database, f"source_key IN ({','.join('?' * len(some))}) AND {LIVE}", *some
+        ):
+            if not row.synthetic:
+                held[row.source_key].append(row)
+    return [
+        _preferred(held[key], context) if key in held else None
+        for key, context in zip(keys, contexts, strict=True)
+    ]
+
+
+def _preferred(rows: list[Row], context: str | None) -> str:
     """Same context first, then a correction, then the latest date, then the commonest."""
-    rows = [row for row in live_rows(database, text_key(source)) if not row.synthetic]
     rows = by_context(rows).get(context or None, rows)
     counts = Counter(row.target_key for row in rows)
     best = max(
         rows,
         key=lambda row: (row.correction, date_order(row), counts[row.target_key], row.id),
-        default=None,
     )
-    return unicodedata.normalize("NFC", best.target) if best else None
+    return unicodedata.normalize("NFC", best.target)
 
 
 def settle(database: sqlite3.Connection, source_key: bytes) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from sentencepiece import SentencePieceProcessor
@@ -44,10 +44,18 @@ class SentencePieceSubwords(Subwords):
         self.special = {token for piece, token in ids.items() if _SPECIAL.fullmatch(piece)}
         self._ids = ids
         self._added = re.compile(f"({'|'.join(map(re.escape, reversed(words))) or '(?!)'})")
+        # The id of each of the model's own numbers, or unk for a piece that must be spelled out.
+        numbered = (ids.get(piece, self.unk) for piece in own)
+        self._renumbered = [self.unk if token in self.special else token for token in numbered]
+        self._renumbered[self._model.unk_id()] = self.unk
 
-    def split(self, text: str) -> list[int | str]:
+    def split(self, text: str) -> Sequence[int | str]:
+        text = " ".join(text.split())
+        ids = [self._renumbered[number] for number in self._model.encode(text)]
+        if self.unk not in ids and not self._added.search(text):
+            return ids
         pieces: list[str] = []
-        for place, part in enumerate(self._added.split(" ".join(text.split()))):
+        for place, part in enumerate(self._added.split(text)):
             pieces += [part] if place % 2 else self._model.encode(part, out_type=str)
         parts: list[int | str] = []
         for piece in pieces:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
+import unicodedata
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 
 from tokenizers import Encoding, Tokenizer, decoders, models, pre_tokenizers
@@ -14,6 +16,7 @@ from knnmt.text.tokenizers.subwords import Subwords
 # Byte-level BPE writes a printable byte as that character, and the others from U+0100 upwards.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTES = {0x100 + rank: byte for rank, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))}
+_MOST_WORDS, _LONGEST_WORD = 1 << 15, 40  # whose ids are remembered
 
 
 class JsonSubwords(Subwords):
@@ -37,10 +40,29 @@ class JsonSubwords(Subwords):
             raise damaged(path, "it has no <unk> token")
         self.unk = unk
         self._byte_level = isinstance(tokenizer.decoder, decoders.ByteLevel)
+        spans_words = any(" " in entry.content for entry in added.values())
+        self._by_word = not (self._byte_level or spans_words) and _parts_words(tokenizer)
+        self._known: dict[str, list[int | str]] = {}
 
     def split(self, text: str) -> list[int | str]:
-        if not self._byte_level:
-            text = " ".join(text.split())
+        if self._byte_level:
+            return self._split(text)
+        words = text.split()
+        if not (self._by_word and _keeps_its_words(text)):
+            return self._split(" ".join(words))
+        known = self._known.get
+        return list(chain.from_iterable([known(word) or self._learn(word) for word in words]))
+
+    def _learn(self, word: str) -> list[int | str]:
+        """The library takes several times as long for a word as looking it up does."""
+        parts = self._split(word)
+        if len(self._known) >= _MOST_WORDS:
+            self._known.clear()
+        if len(word) <= _LONGEST_WORD:
+            self._known[word] = parts
+        return parts
+
+    def _split(self, text: str) -> list[int | str]:
         encoding: Encoding = self._tokenizer.encode(text, add_special_tokens=False)
         ids = encoding.ids
         if self.special.isdisjoint(ids):
@@ -75,6 +97,19 @@ class JsonSubwords(Subwords):
         tokenizer = Tokenizer.from_str(json.dumps(description))
         tokenizer.encode_special_tokens = True
         return tokenizer
+
+
+def _parts_words(tokenizer: Tokenizer) -> bool:
+    """Whether the model is given one word at a time, and the first like any other."""
+    if tokenizer.pre_tokenizer is None:
+        return False
+    return [word for word, _ in tokenizer.pre_tokenizer.pre_tokenize_str("a a")] == ["▁a", "▁a"]
+
+
+def _keeps_its_words(text: str) -> bool:
+    """Whether SentencePiece's normalisation leaves the spaces as they are."""
+    plain = text.isprintable() and "▁" not in text and "\ufffd" not in text
+    return plain and unicodedata.is_normalized("NFKC", text)
 
 
 def _byte_level(vocabulary: Path, merges: Path) -> Tokenizer:
