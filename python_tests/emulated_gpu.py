@@ -36,14 +36,21 @@ def is_installed():
     return getattr(sys.modules.get("knnmt._cuda"), "emulated", False)
 
 
+def _play_gpu_index(host):
+    """Device memory is host memory here, so a CPU index can play the GPU's."""
+    import faiss
+
+    if devices.cuda_module().inspect_gpu()[1] < faiss_gpu.SCRATCH_BYTES:
+        pytest.fail("Faiss was started on a full card, where it may end the process")
+    return faiss.clone_index(host)
+
+
 @contextmanager
 def installed_if_needed():
     """Makes the device "cuda" work in this process. "auto" goes on meaning the CPU."""
     if "cuda" in devices.available_devices():
         yield
         return
-    import faiss
-
     path = build()
     # Under a name of its own, since a real knnmt._cuda may have been loaded, and found no GPU.
     spec = importlib.util.spec_from_file_location("emulated._cuda", path)
@@ -54,8 +61,7 @@ def installed_if_needed():
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, "knnmt._cuda", module)
         patch.setattr(devices, "_gpu_is_trusted", lambda: False)
-        # Device memory is host memory here, so a CPU index can play the GPU's.
-        patch.setattr(faiss_gpu, "clone", faiss.clone_index)
+        patch.setattr(faiss_gpu, "_to_gpu", _play_gpu_index)
         yield
 
 
@@ -68,6 +74,6 @@ def setting(name, value):
     variable = ctypes.c_int64.in_dll(library, f"emulated_{name}")
     before, variable.value = variable.value, value
     try:
-        yield
+        yield variable
     finally:
         variable.value = before

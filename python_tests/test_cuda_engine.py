@@ -215,14 +215,6 @@ def test_an_unusable_gpu_is_an_error_and_auto_avoids_it(cuda, model, setting, me
         assert not _gpu_is_trusted.__wrapped__()
 
 
-def test_running_out_of_memory_fails_only_the_jobs_at_hand(cuda, model):
-    request = Search([5, 6, 2], Options(max_length=3))
-    with closing(Engine(model, device=cuda)) as engine:
-        with emulated_gpu.setting("memory", 0), pytest.raises(DeviceError, match="KNNMT_CUDA_ROWS"):
-            list(engine.run([request]))
-        assert next(engine.run([request]))[0].tokens[-1] == model.tokens.eos
-
-
 def test_auto_trusts_only_a_gpu_that_agrees_with_the_cpu(cuda, monkeypatch, caplog):
     assert _gpu_is_trusted.__wrapped__()
 

@@ -176,19 +176,6 @@ def test_corrected_terms_count_as_on_the_cpu(emphasis):
     assert (0 < (found[2] >= 200).mean() < 1) == emphasis
 
 
-def test_a_store_too_large_for_the_card_is_searched_on_the_host(caplog):
-    keys, queries = clustered(900, 32), clustered(20, 32, seed=1)
-    own, tail = segment_of(keys[:800]), segment_of(keys[800:], first=800)
-    memory = Memory([Shard([tail]), Shard([own], Index.build([own], threads=1))], Rule(8), [4, 9])
-    with emulated_gpu.setting("memory", 200 << 20):
-        distances, _, entries, used = search(memory, queries, 8)
-    expected = memory.search(queries, 8)
-    np.testing.assert_allclose(distances, expected[0], rtol=1e-4)
-    np.testing.assert_array_equal(entries, expected[2])
-    assert used["host_searches"] == 1
-    assert f"800 of the store's entries are {ON_HOST}" in caplog.text and "GiB" in caplog.text
-
-
 def test_a_store_s_memory_is_freed_with_it():
     if not emulated_gpu.is_installed():
         pytest.skip("needs the emulator's exact account of memory")

@@ -91,6 +91,10 @@ void bind(py::module_& module) {
   module.def("faiss_stream", [] { return reinterpret_cast<uintptr_t>(faiss_stream()); });
   module.def("memory", read_memory, py::keep_alive<0, 1>());
   module.def("counters", read_counters);
+  module.def("allocate", [](size_t bytes) {  // for tests to fill the card with
+    return py::capsule(new Buffer(allocate(bytes)),
+                       [](void* held) { delete static_cast<Buffer*>(held); });
+  });
 
   py::class_<PackedMatrix>(module, "Matrix", py::module_local()).def(py::init(&upload_matrix));
   py::class_<DeviceEntries>(module, "Entries", py::module_local())

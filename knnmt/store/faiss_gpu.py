@@ -10,7 +10,22 @@ from knnmt.errors import DeviceError
 SCRATCH_BYTES = 384 << 20
 
 
+def require_room(needed: int) -> None:
+    """An eighth of the card is left for the model to work in, but something small always fits."""
+    name, free, total = cuda_module().inspect_gpu()
+    spare = max(free - total // 8, free // 16)
+    if needed > spare:
+        raise DeviceError(
+            f"they need {needed / 2**30:.2f} GiB, and the {name} has {spare / 2**30:.2f} to spare."
+        )
+
+
 def clone(host: Any) -> Any:
+    require_room(SCRATCH_BYTES)  # Faiss ends the process if it cannot make its streams and handles
+    return _to_gpu(host)
+
+
+def _to_gpu(host: Any) -> Any:
     import faiss
 
     if not hasattr(faiss, "StandardGpuResources"):

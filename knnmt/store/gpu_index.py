@@ -121,13 +121,7 @@ def _copy_of(shard: Shard) -> _Copy | None:
 def _upload(shard: Shard, more_bytes: int) -> Any:
     """Refuses unless the entries and `more_bytes` leave the model room to work."""
     arrays = [a for own in shard.segments for a in (own.keys, own.scales, own.values, own.pairs)]
-    needed = more_bytes + sum(array.nbytes for array in arrays if array is not None)
-    name, free, total = cuda_module().inspect_gpu()
-    spare = max(free - total // 8, 0)
-    if needed > spare:
-        raise DeviceError(
-            f"they need {needed / 2**30:.2f} GiB, and the {name} has {spare / 2**30:.2f} to spare."
-        )
+    faiss_gpu.require_room(more_bytes + sum(array.nbytes for array in arrays if array is not None))
     return cuda_module().Entries(tuple(shard.segments), shard.width)
 
 
@@ -147,13 +141,13 @@ def _copy_indexed(shard: Shard, index: Index) -> _Copy:
 
     has_keys = all(segment.keys is not None for segment in shard.segments)
     derived = index.projection is not None and has_keys
-    if derived:
-        host, projection = _derived_index(shard, index), index.projection
-    else:
-        host, projection = _without_transforms(index)
+    host, projection = (None, index.projection) if derived else _without_transforms(index)
+    code_bytes = index.faiss_index.d if host is None else host.code_size
     # Each code has an id beside it, and lists grow with some slack.
-    index_bytes = len(shard) * (host.code_size + 8) * 3 // 2
+    index_bytes = len(shard) * (code_bytes + 8) * 3 // 2
     entries = _upload(shard, index_bytes + faiss_gpu.SCRATCH_BYTES)
+    if host is None:  # trained only once it is known to fit
+        host = _derived_index(shard, index)
     matrix = None if projection is None else _matrix(projection[:, :-1], projection[:, -1])
     copy = _Copy(entries, matrix, INDEX_CANDIDATES, faiss_gpu.clone(host))
     if saved := faiss.try_extract_index_ivf(index.faiss_index):

@@ -11,6 +11,7 @@
 #pragma GCC visibility push(default)
 extern "C" {
 int64_t emulated_memory = int64_t(8) << 30, emulated_generation = 9, emulated_graphs_fail = 0;
+int64_t emulated_failing_allocation = 0;  // counts down to the one that fails
 }
 #pragma GCC visibility pop
 
@@ -43,10 +44,12 @@ size_t rounded(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * u
 
 cudaError_t map(void** data, size_t bytes, bool pinned) {
   const std::lock_guard lock(mutex);
+  if (emulated_failing_allocation && !--emulated_failing_allocation)
+    return cudaErrorMemoryAllocation;
   if (!pinned && used + int64_t(bytes) > emulated_memory) return cudaErrorMemoryAllocation;
   const size_t mapped = rounded(bytes, kPage) + kPage;
-  auto* mapping = static_cast<char*>(
-      mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+  auto* mapping = static_cast<char*>(mmap(nullptr, mapped, PROT_READ | PROT_WRITE,
+                                          MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
   mprotect(mapping + mapped - kPage, kPage, PROT_NONE);
   char* first = mapping + mapped - kPage - rounded(bytes, kAlignment);
   std::memset(first, 0xff, min(rounded(bytes, kAlignment), kMostPoison));
