@@ -33,15 +33,10 @@ Drawable write_drawable(const Distribution& distribution, const Beam& beam, int 
   distribution.write(logits);
   const SearchRules& rules = beam.rules;
   for (const int token : {rules.eos, rules.unk}) logits[token] = edited(beam, token, logits[token]);
-  const auto ban_among = [&](const int32_t* tokens, int count) {
-    for (const int32_t token : std::span(tokens, count)) {
-      if (token >= 0 && token < vocabulary && is_banned(beam, hypothesis, token))
-        logits[token] = -kInfinity;
-    }
-  };
-  ban_among(&rules.eos, 1);
-  ban_among(beam.banned(), beam.banned_count);
-  if (rules.no_repeat_ngram) ban_among(beam.tokens(beam.step, hypothesis), beam.step + 1);
+  any_banned(beam, hypothesis, [&](int token) {
+    if (token >= 0 && token < vocabulary) logits[token] = -kInfinity;
+    return false;
+  });
   row.top = std::max(row.top, kernels().block_maxima(logits, vocabulary, maxima));
   return row;
 }

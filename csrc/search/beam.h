@@ -102,21 +102,26 @@ KNNMT_PORTABLE int forced_token(const Beam& beam) {
   return beam.step < beam.prefix_length ? beam.prefix()[beam.step] : -1;
 }
 
-KNNMT_PORTABLE bool is_banned(const Beam& beam, int hypothesis, int token) {
-  if (token == beam.rules.eos && beam.step < beam.rules.min_length) return true;
+// Offers `take` each token that may not come next, until it takes one. Some come more than once.
+template <class Take>
+KNNMT_PORTABLE bool any_banned(const Beam& beam, int hypothesis, Take take) {
+  if (beam.step < beam.rules.min_length && take(beam.rules.eos)) return true;
   for (int i = 0; i < beam.banned_count; ++i) {
-    if (beam.banned()[i] == token) return true;
+    if (take(beam.banned()[i])) return true;
   }
   const int context = beam.rules.no_repeat_ngram - 1;
   if (context < 0) return false;
   const int32_t* past = beam.tokens(beam.step, hypothesis);  // [step + 1], the start included
   for (int end = context; end <= beam.step; ++end) {
-    if (past[end] != token) continue;
     int same = 0;
     while (same < context && past[end - 1 - same] == past[beam.step - same]) ++same;
-    if (same == context) return true;
+    if (same == context && take(past[end])) return true;
   }
   return false;
+}
+
+KNNMT_PORTABLE bool is_banned(const Beam& beam, int hypothesis, int token) {
+  return any_banned(beam, hypothesis, [token](int banned) { return banned == token; });
 }
 
 // Whether `edited` may change this token's score, so that it cannot be ranked by its logit.
