@@ -17,6 +17,7 @@ from knnmt.engine import Engine, Force, Search
 from knnmt.memory import Memory, Shard
 from knnmt.options import Options
 from knnmt.rule import Rule
+from knnmt.store.faiss_gpu import SCRATCH_BYTES
 from knnmt.store.index import Index
 
 MIB = 1 << 20
@@ -67,7 +68,7 @@ def test_a_part_that_does_not_fit_is_searched_on_the_host(caplog, factory):
     own, tail = segment_of(keys[:800]), segment_of(keys[800:], first=800)
     shards = [Shard([tail]), Shard([own], Index.build([own], factory, threads=1))]
     memory = Memory(shards, Rule(8), [4, 9])
-    with card_filled(leaving=300 * MIB):
+    with card_filled(leaving=SCRATCH_BYTES - 8 * MIB):
         distances, _, entries, used = search(memory, queries, 8)
     expected = memory.search(queries, 8)
     np.testing.assert_allclose(distances, expected[0], rtol=1e-4)
