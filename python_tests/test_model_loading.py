@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import sys
 import unicodedata
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -205,17 +204,20 @@ def test_t5_tokens_equal_those_of_transformers_on_real_text(t5_small, shared_dat
     assert t5_small.tokenizer.encode_sources(lines) == expected
 
 
-def test_remembering_words_changes_no_token(monkeypatch):
+@pytest.mark.parametrize("added", [[], ["ing"]])
+def test_remembering_words_changes_no_token(monkeypatch, tmp_path, added):
     monkeypatch.setattr(tokenizer_json, "_MOST_WORDS", 20)
-    path = hf_hub_download("google/flan-t5-small", "tokenizer.json")
-    ours, theirs = tokenizer_json.JsonSubwords(Path(path)), Tokenizer.from_file(path)
+    theirs = Tokenizer.from_file(hf_hub_download("google/flan-t5-small", "tokenizer.json"))
+    theirs.add_tokens(added)
+    theirs.save(str(tmp_path / "tokenizer.json"))
+    ours = tokenizer_json.JsonSubwords(tmp_path / "tokenizer.json")
     # Among them are characters that normalisation drops, joins to the next, or turns into spaces.
     bits = [*"   a0.Äß日▁\u0301\u00b4\u200b\ufeff\ufffd\u0600\x7f\ufb01", "the", "ing", "x" * 41]
     choose = random.Random(0).choices
     for length in [*range(12)] * 200:
         text = " ".join("".join(choose(bits, k=length)).split())
         assert ours.encode(text) == theirs.encode(text, add_special_tokens=False).ids
-    assert 0 < len(ours._known) <= 20
+    assert added or 0 < len(ours._known) <= 20
 
 
 def test_a_lone_surrogate_is_refused(tiny_model):

@@ -40,8 +40,8 @@ class JsonSubwords(Subwords):
             raise damaged(path, "it has no <unk> token")
         self.unk = unk
         self._byte_level = isinstance(tokenizer.decoder, decoders.ByteLevel)
-        spans_words = any(" " in entry.content for entry in added.values())
-        self._by_word = not (self._byte_level or spans_words) and _parts_words(tokenizer)
+        # An added word is cut out of the text first, which changes the spaces around it.
+        self._by_word = added.keys() == self.special and _parts_words(tokenizer)
         self._known: dict[str, list[int | str]] = {}
 
     def split(self, text: str) -> list[int | str]:
