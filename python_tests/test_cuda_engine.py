@@ -4,6 +4,8 @@ import logging
 import lzma
 from contextlib import closing
 from dataclasses import replace
+from functools import cache
+from itertools import cycle
 
 import emulated_gpu
 import numpy as np
@@ -95,9 +97,9 @@ def test_transformer_matches_numpy(cuda, name, precision, error):
     ],
     ids=["deep", "biased", "gated"],
 )
-def test_a_search_in_bfloat16_has_numpy_s_scores(cuda, shape, beam, source_length=None):
+def test_a_search_in_bfloat16_has_numpy_s_scores(cuda, shape, beam):
     model = random_model(**shape)
-    source = random_ids(np.random.default_rng(0), model, source_length or beam)
+    source = random_ids(np.random.default_rng(0), model, beam)
     options = Options(beam=beam, nbest=beam, exact=True, min_length=3, max_length=3)
     (found,) = run(model, [Search(source, options)], cuda, "bfloat16")
     assert len(found) == beam
@@ -106,9 +108,26 @@ def test_a_search_in_bfloat16_has_numpy_s_scores(cuda, shape, beam, source_lengt
         np.testing.assert_allclose(scores, expected, atol=0.15)
 
 
-def test_so_many_heads_that_a_warp_takes_four(cuda):
-    shape = {"width": 16, "heads": 64, "head_width": 8, "inner": 16, "t5": True}
-    test_a_search_in_bfloat16_has_numpy_s_scores(cuda, shape, beam=64, source_length=6)
+@pytest.mark.parametrize(("heads", "head_width", "t5"), [(5, 64, True), (4, 24, False)])
+def test_rows_that_share_entries_have_numpy_s_scores(cuda, heads, head_width, t5):
+    """Enough rows to fill the GPU, in tiles that span sentences, searched and then forced."""
+    model = random_model(width=16, heads=heads, head_width=head_width, inner=16, t5=t5)
+    random, copies = np.random.default_rng(2), 1 if emulated_gpu.is_installed() else 60
+    sources = [random_ids(random, model, n) for n in (1, 70, 17, 32, 5, 33)]
+    options = Options(beam=7, nbest=7, exact=True, min_length=3, max_length=3)
+    found = run(model, [Search(each, options) for each in sources] * copies, cuda, "bfloat16")
+    scored = [
+        (source, tokens, scores)
+        for source, hypotheses in zip(cycle(sources), found)
+        for tokens, _, scores in hypotheses
+    ]
+    pairs = [(source, random_ids(random, model, 71 - len(source))) for source in sources] * copies
+    traces = run(model, [Force(*pair, scores=True) for pair in pairs], cuda, "bfloat16")
+    scored += [(*pair, trace.log_probs) for pair, trace in zip(pairs, traces, strict=True)]
+    expected = cache(lambda *pair: forward(model, *map(list, pair))["log_probs"])
+    for source, tokens, scores in scored:
+        log_probs = expected(tuple(source), tuple(tokens))
+        np.testing.assert_allclose(scores, log_probs[range(len(tokens)), tokens], atol=0.15)
 
 
 def test_a_hundred_searches_match_the_cpu_s_as_sentences_come_and_go(

@@ -1,59 +1,30 @@
-// Attention over lists of cache entries. A warp takes one row, and each group of its lanes spans a
-// head's columns and keeps a running softmax. The groups take a head each, which costs least, or,
-// where that would leave the GPU idle, they share out one head's keys and merge at the end.
+// Attention over lists of cache entries, for any shape and for too few rows to fill the GPU. A warp
+// takes one head of one row. Each group of its lanes spans the head's columns and keeps a running
+// softmax over its share of the keys, and the groups merge at the end.
 #include <cfloat>
 
-#include "cuda/block.cuh"
+#include "cuda/attention.cuh"
 
 namespace knnmt::cuda {
 namespace {
 
 // A block has neighbouring rows, since a sentence's hypotheses read much the same keys.
 constexpr int kAttentionWarps = 8;
-constexpr int kFillingHeads = 4096;  // over all rows
+constexpr int kFillingWarps = 16;  // for each multiprocessor
 
-// One head of one row, and its view of the cache.
-template <class Element>
-struct Keys {
-  __device__ Keys(const AttentionOp& op, int index, int head) : op(op), head(head) {
-    const Row& row = op.rows.data[index];
-    entries = op.span == Span::kSource ? row.source : row.history;
-    count = op.span == Span::kSource ? row.source_length : row.position + 1;
-    position = row.position;
-  }
-
-  // Its value follows, a whole width later.
-  __device__ Element* of_entry(int32_t entry) const {
-    return static_cast<Element*>(op.cache.pool) + entry * op.cache.stride + op.cache.offset +
-           head * op.head_width;
-  }
-
-  __device__ float bias(int i) const {
-    if (!op.bias) return 0;
-    const int offset = min(max(i - position, -op.reach), op.reach);
-    return op.bias[head * (2 * op.reach + 1) + op.reach + offset];
-  }
-
-  const AttentionOp& op;
-  const int32_t* entries;
-  int head, count, position;
-};
-
-// A group has `Lanes` lanes, and each holds `Parts` vectors of `Size` columns. A warp takes `Heads`
-// heads.
-template <class Element, int Size, int Lanes, int Parts, int Heads = 1>
+// A group has `Lanes` lanes, and each holds `Parts` vectors of `Size` columns.
+template <class Element, int Size, int Lanes, int Parts>
 __global__ void __launch_bounds__(kAttentionWarps* kWarp) attend_kernel(AttendOp both) {
-  constexpr int kSpan = Lanes * Heads, kGroups = kWarp / kSpan;  // groups for each head
-  constexpr int kAhead = Parts == 1 ? 4 : 1;                     // keys that a group loads at once
+  constexpr int kGroups = kWarp / Lanes;
+  constexpr int kAhead = Parts == 1 ? 4 : 1;  // keys that a group loads at once
   follow_earlier_kernels();
   const AttentionOp& op = both.attention;
-  const int per_row = op.heads / Heads, piece = blockIdx.x % per_row;
-  const int row = blockIdx.x / per_row * kAttentionWarps + warp(),
-            head = piece * Heads + lane() % kSpan / Lanes;
+  const int row = blockIdx.x / op.heads * kAttentionWarps + warp();
   if (row >= op.rows.count) return;
-  const int group = lane() / kSpan, width = op.heads * op.head_width, begin = head * op.head_width;
-  const size_t own = size_t(row) * op.query_stride + begin;
-  const Keys<Element> keys(op, row, head);
+  const Head<Element> head{op, int(blockIdx.x % op.heads)};
+  const int group = lane() / Lanes, width = head.width();
+  const size_t own = head.query(row);
+  const Attended keys(op, row);
   const auto column = [&](int part) { return (part * Lanes + lane() % Lanes) * Size; };
   const auto for_parts = [&](auto visit) {
 #pragma unroll
@@ -72,7 +43,7 @@ __global__ void __launch_bounds__(kAttentionWarps* kWarp) attend_kernel(AttendOp
   Vector<float, Size> query[Parts] = {}, sums[Parts] = {};
   for_parts([&](int part, int column) { query[part] = load<Size>(both.queries, own + column); });
   if (both.fresh.data) {
-    Element* entry = keys.of_entry(op.rows.data[row].entry);
+    Element* entry = head.key(op.rows.data[row].entry);
     for (int half = group * width; half < 2 * width; half += kGroups * width) {
       for_parts([&](int, int column) {
         store(entry + half + column, convert<Element>(load<Size>(both.fresh, own + half + column)));
@@ -88,8 +59,8 @@ __global__ void __launch_bounds__(kAttentionWarps* kWarp) attend_kernel(AttendOp
     float scores[kAhead];
 #pragma unroll
     for (int i = 0; i < kAhead; ++i) {
-      addresses[i] = keys.of_entry(entries[i]);
-      scores[i] = place(i) < keys.count ? keys.bias(place(i)) : -kInfinity;
+      addresses[i] = head.key(entries[i]);
+      scores[i] = place(i) < keys.count ? head.bias(place(i) - keys.position) : -kInfinity;
     }
     Vector<Element, Size> key[kAhead][Parts], value[kAhead][Parts];
 #pragma unroll
@@ -126,20 +97,16 @@ __global__ void __launch_bounds__(kAttentionWarps* kWarp) attend_kernel(AttendOp
     }
   }
 
-  float share = __expf(top - across_warp(top, Largest(), kWarp, kSpan));
-  share /= across_warp(share * total, Sum(), kWarp, kSpan);
+  float share = __expf(top - across_warp(top, Largest(), kWarp, Lanes));
+  share /= across_warp(share * total, Sum(), kWarp, Lanes);
 #pragma unroll
   for (int j = 0; j < Parts * Size; ++j) {
     float& sum = sums[j / Size].values[j % Size];
-    sum = across_warp(share * sum, Sum(), kWarp, kSpan);
+    sum = across_warp(share * sum, Sum(), kWarp, Lanes);
   }
-  if (group == 0) {
-    for_parts([&](int part, int column) {
-      if (!both.packed.data) store(op.output + size_t(row) * width + begin + column, sums[part]);
-      put(both.packed, row, begin + column, sums[part]);
-    });
-  }
-  if (piece == 0) put_padding(both.packed, row, lane(), kWarp);
+  if (group == 0)
+    for_parts([&](int part, int column) { head.write(both.packed, row, column, sums[part]); });
+  if (head.index == 0) put_padding(both.packed, row, lane(), kWarp);
 }
 
 // A warp takes all heads of a row in turn, so that they are summed in one order.
@@ -149,12 +116,12 @@ __global__ void average_attention_kernel(AttendOp both) {
   const int row = warp_in_grid();
   if (row >= op.rows.count) return;
   float* mean = op.mean_weights + size_t(row) * op.weights_stride;
-  for (int head = 0; head < op.heads; ++head) {
-    const Keys<Element> keys(op, row, head);
-    const size_t query = size_t(row) * op.query_stride + head * op.head_width;
+  const Attended keys(op, row);
+  for (Head<Element> head{op, 0}; head.index < op.heads; ++head.index) {
+    const size_t query = head.query(row);
     const auto score = [&](int i) {
-      const Element* key = keys.of_entry(keys.entries[i]);
-      float sum = keys.bias(i);
+      const Element* key = head.key(keys.entries[i]);
+      float sum = head.bias(i - keys.position);
       for (int column = 0; column < op.head_width; ++column)
         sum += load<1>(both.queries, query + column).values[0] * widen(key[column]);
       return sum;
@@ -163,26 +130,30 @@ __global__ void average_attention_kernel(AttendOp both) {
     for (int i = lane(); i < keys.count; i += kWarp) log_total = log_add(log_total, score(i));
     log_total = across_warp(log_total, [](float a, float b) { return log_add(a, b); });
     for (int i = lane(); i < keys.count; i += kWarp)
-      mean[i] = (head ? mean[i] : 0) + expf(score(i) - log_total) / op.heads;
+      mean[i] = (head.index ? mean[i] : 0) + expf(score(i) - log_total) / op.heads;
   }
 }
 
 template <class Element>
-Launch<AttendOp> fitting_launch(const AttendOp& op) {
+Launch<AttendOp> fitting_launch(AttendOp op) {
   constexpr int kSize = 16 / sizeof(Element);
   const AttentionOp& own = op.attention;
-  const auto launch = [&](void (*kernel)(AttendOp), int heads = 1) -> Launch<AttendOp> {
-    return {kernel, dim3(pieces(own.rows.count, kAttentionWarps) * (own.heads / heads)),
+  const auto launch = [&](void (*kernel)(AttendOp)) -> Launch<AttendOp> {
+    return {kernel, dim3(pieces(own.rows.count, kAttentionWarps) * own.heads),
             kAttentionWarps * kWarp, op, Start::kEarly};
   };
   const bool aligned =
       (own.head_width | own.query_stride | own.cache.stride | own.cache.offset) % kSize == 0;
   if (!aligned || own.head_width > kWarp * kSize)
     return launch(attend_kernel<Element, 1, kWarp, kMaxHeadWidth / kWarp>);
+  // Taller tiles share more, as long as there are enough of them.
+  op.tile_rows =
+      min(own.rows.count * own.heads / (kFillingWarps * multiprocessors()), kMostTiledRows);
+  if (op.queries.precision == Precision::kBFloat16 && own.head_width <= kMaxTiledWidth &&
+      op.tile_rows > 1)
+    return attend_in_tiles(op);
   if (own.head_width > 8 * kSize) return launch(attend_kernel<Element, kSize, kWarp, 1>);
-  if (own.heads % 4 || own.rows.count * own.heads < kFillingHeads)
-    return launch(attend_kernel<Element, kSize, 8, 1>);
-  return launch(attend_kernel<Element, kSize, 8, 1, 4>, 4);
+  return launch(attend_kernel<Element, kSize, 8, 1>);
 }
 
 }  // namespace

@@ -26,6 +26,13 @@ __device__ inline void follow_earlier_kernels() {
 #endif
 }
 
+// Starts 128 bytes on their way to the L2 cache.
+__device__ inline void prefetch_line([[maybe_unused]] const void* address) {
+#ifdef __CUDA_ARCH__
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
+}
+
 // Loaded and stored up to 16 bytes at a time.
 template <class Element, int Size>
 struct alignas(sizeof(Element) * Size < 16 ? sizeof(Element) * Size : 16) Vector {

@@ -2,32 +2,15 @@
 // A block takes 16 outputs of 8 rows, which is one tile of the tensor cores, and its warps split
 // the depth. The weights are on their way before the kernel that writes the input has ended.
 #include "cuda/layer.cuh"
+#include "cuda/tile.cuh"
 
 namespace knnmt::cuda {
 namespace {
 
 constexpr int kTileOutputs = 16, kTileRows = 8;
-constexpr int kRun = 8;             // neighbouring columns that a lane loads
-constexpr int kStretch = 4 * kRun;  // those of the four lanes that share a row
+constexpr int kStretch = 4 * kRun;  // the columns of the four lanes that share a row
 constexpr int kStretchesAhead = 4;
 constexpr int kMostTileWarps = 16;
-
-using Pairs = Vector<uint32_t, kRun / 2>;  // of bfloat16
-
-// PTX's mma.m16n8k16. Lane 4g + t gives two pairs of columns from weight rows g and g + 8 and from
-// input row g, and holds the sums of those weight rows with input rows 2t and 2t + 1. Which columns
-// they are does not matter, as long as weights and input agree.
-__device__ void multiply_tile(const uint32_t* upper, const uint32_t* lower, const uint32_t* input,
-                              float (&sums)[4]) {
-#ifdef __CUDACC__
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-      : "r"(upper[0]), "r"(lower[0]), "r"(upper[1]), "r"(lower[1]), "r"(input[0]), "r"(input[1]));
-#else
-  emulator::mma({upper[0], lower[0], upper[1], lower[1], input[0], input[1]}, sums);
-#endif
-}
 
 __global__ void __launch_bounds__(kMostTileWarps* kWarp) few_rows_kernel(FewRowsOp op) {
   __shared__ RowNorm norms[kTileRows];
@@ -46,8 +29,7 @@ __global__ void __launch_bounds__(kMostTileWarps* kWarp) few_rows_kernel(FewRows
     for (int i = 0; i < 2 * kStretchesAhead; ++i) {
       const size_t output = min(first_output + group + i % 2 * 8, op.outputs - 1);
       const int column = min(first + i / 2 * stride, op.depth - kStretch) + place * kRun;
-      const BFloat16* own = op.weights + output * op.depth + column;
-      weights[i / 2][i % 2] = *reinterpret_cast<const Pairs*>(own);
+      weights[i / 2][i % 2] = load_run(op.weights + output * op.depth + column);
     }
   };
   fetch(warp() * kStretch);
@@ -84,10 +66,7 @@ __global__ void __launch_bounds__(kMostTileWarps* kWarp) few_rows_kernel(FewRows
       for (int j = 0; j < kRun; ++j) {
         if (column(i) >= op.inputs) runs[i].values[j] = column(i) + j < op.inputs + kBiasTerms;
       }
-      const auto input = bit_cast<Pairs>(convert<BFloat16>(runs[i]));
-#pragma unroll
-      for (int j = 0; j < kRun / 2; j += 2)
-        multiply_tile(weights[i][0].values + j, weights[i][1].values + j, input.values + j, sums);
+      multiply_runs(weights[i][0], weights[i][1], to_pairs(runs[i]), sums);
     }
     first += kStretchesAhead * stride;
     if (first < op.depth) fetch(first);

@@ -26,6 +26,7 @@ struct Launch {
 
 // Whether this GPU, with the code that was built for it, has early starts.
 bool kernels_start_early();
+int multiprocessors();
 
 // Of matrices, their inputs, and the caches. Sums and all other values are float32.
 enum class Precision { kFloat32, kBFloat16 };
@@ -94,6 +95,7 @@ struct AttendOp {
   Activations queries;  // in place of the op's own
   Activations fresh;    // if any, each row's key and value, to be cached first; spaced as queries
   PackedRows packed;    // if wanted, it is written instead of the output
+  int tile_rows = 0;    // `attend` chooses it
 };
 
 // Both ends, and the list itself, are memory that the device can address.

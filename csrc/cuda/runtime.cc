@@ -56,6 +56,15 @@ GpuFacts inspect_gpu() {
   return facts;
 }
 
+int multiprocessors() {
+  static const int count = [] {
+    cudaDeviceProp properties;
+    check(cudaGetDeviceProperties(&properties, 0), "inspect the GPU");
+    return properties.multiProcessorCount;
+  }();
+  return count;
+}
+
 Buffer allocate(size_t bytes) {
   const OnGpu on_gpu;
   void* data = nullptr;

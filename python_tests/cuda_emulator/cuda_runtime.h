@@ -14,7 +14,7 @@
 #define CUDART_VERSION 13000
 #define __global__
 #define __device__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __shared__ static thread_local
 #define __expf expf
 
@@ -74,7 +74,7 @@ constexpr cudaStream_t cudaStreamPerThread = nullptr;
 
 struct cudaDeviceProp {
   const char* name;
-  int major, minor;
+  int major, minor, multiProcessorCount;
 };
 
 // Kernels always run in turn here.
@@ -116,6 +116,20 @@ template <class T>
 T __shfl_xor_sync(unsigned mask, T value, int flip) {
   return __shfl_sync(mask, value, (threadIdx.x % 32) ^ flip);
 }
+
+inline unsigned __match_any_sync(unsigned, int value) {
+  const uint64_t* values = emulator::exchange(value);
+  unsigned same = 0;
+  for (int lane = 0; lane < 32; ++lane) same |= unsigned(values[lane] == uint64_t(value)) << lane;
+  return same;
+}
+
+inline unsigned __ballot_sync(unsigned mask, bool holds) {
+  const unsigned same = __match_any_sync(mask, holds);
+  return holds ? same : ~same;
+}
+
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 
 inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
 inline void __stcs(float4* address, float4 value) { *address = value; }

@@ -100,7 +100,7 @@ cudaError_t cudaGetDevice(int* gpu) {
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int) {
-  *properties = {"emulated GPU", int(emulated_generation), 0};
+  *properties = {"emulated GPU", int(emulated_generation), 0, 2};  // small work fills it
   return cudaSuccess;
 }
 
