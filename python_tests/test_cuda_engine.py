@@ -93,9 +93,10 @@ def test_transformer_matches_numpy(cuda, name, precision, error):
     [
         {"width": 64, "heads": 2, "head_width": 64, "inner": 2120, "t5": True},
         {"width": 40, "heads": 1, "head_width": 136, "inner": 72},
+        {"width": 1064, "heads": 1, "head_width": 8, "inner": 64},
         {"width": 32, "heads": 2, "head_width": 8, "inner": 48, "t5": True, "activation": "silu"},
     ],
-    ids=["deep", "biased", "gated"],
+    ids=["deep", "biased", "wide", "gated"],
 )
 def test_a_search_in_bfloat16_has_numpy_s_scores(cuda, shape, beam):
     model = random_model(**shape)

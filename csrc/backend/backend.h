@@ -70,6 +70,11 @@ class Stream {
   virtual void embed(const EmbedOp& op) = 0;
   virtual void normalize(const NormWeights& norm, const float* input, int rows, float* output) = 0;
   virtual void linear(const LinearOp& op) = 0;
+  // For an op that adds to its output, with no activation. The sum is normalised in place.
+  virtual void add_and_normalize(const LinearOp& op, const NormWeights& norm) {
+    linear(op);
+    normalize(norm, op.output, op.rows, op.output);
+  }
   virtual void cache(const CacheOp& op) = 0;
   virtual void attend(const AttentionOp& op) = 0;
   virtual void cache_and_attend(const CacheOp& own, const AttentionOp& op) {

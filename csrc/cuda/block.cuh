@@ -129,7 +129,7 @@ __device__ inline void put(const PackedRows& packed, size_t row, int column,
 // Writes what follows a row's values. Threads `thread` of `threads` share the work.
 __device__ inline void put_padding(const PackedRows& packed, size_t row, int thread, int threads) {
   for (int column = packed.width + thread; column < packed.stride; column += threads)
-    put<1>(packed, row, column, {float(column < packed.width + kBiasTerms)});
+    put<1>(packed, row, column, {0});
 }
 
 }  // namespace knnmt::cuda

@@ -18,8 +18,9 @@ struct CublasLt {
   using Object = void*;
 
   static constexpr Status kSuccess = 0, kAllocationFailed = 3;
-  static constexpr int kCompute32F = 68, kTranspose = 1, kRelu = 2;
-  static constexpr int kTransposeA = 3, kEpilogue = 7;           // attributes of a product
+  static constexpr int kCompute32F = 68, kTranspose = 1;
+  static constexpr int kRelu = 2, kBias = 4;  // epilogues, which may be added
+  static constexpr int kTransposeA = 3, kEpilogue = 7, kBiasPointer = 8;  // attributes of a product
   static constexpr int kMaxWorkspace = 1, kMinAlignmentOfA = 5;  // preferences; B, C and D follow
 
   struct Choice {

@@ -75,6 +75,12 @@ void CudaStream::normalize(const NormWeights& norm, const float* input, int rows
   queue.push(cuda::normalize({norm, input, rows, output, packed}));
 }
 
+void CudaStream::add_and_normalize(const LinearOp& op, const NormWeights& norm) {
+  const BFloat16* addend = multiplier_.add_or_defer(op);
+  const PackedRows packed = multiplier_.offer(op.output, op.rows, norm.width, precision_);
+  queue.push(cuda::normalize({norm, op.output, op.rows, op.output, packed, addend}));
+}
+
 void CudaStream::cache(const CacheOp& op) {
   queue.push(cuda::cache({op, multiplier_.find(op.input)}, precision_));
 }

@@ -20,6 +20,7 @@ class CudaStream : public Stream {
   void embed(const EmbedOp& op) override { queue.push(cuda::embed(op)); }
   void normalize(const NormWeights& norm, const float* input, int rows, float* output) override;
   void linear(const LinearOp& op) override { multiplier_.linear(op); }
+  void add_and_normalize(const LinearOp& op, const NormWeights& norm) override;
   void cache(const CacheOp& op) override;
   void attend(const AttentionOp& op) override { attend(op, {}); }
   void cache_and_attend(const CacheOp& own, const AttentionOp& op) override;

@@ -33,16 +33,22 @@ __global__ void __launch_bounds__(kMostTileWarps* kWarp) few_rows_kernel(FewRows
     }
   };
   fetch(warp() * kStretch);
+  const int row = threadIdx.x / kTileOutputs, output = threadIdx.x % kTileOutputs;
+  const float bias = op.bias ? op.bias[min(first_output + output, op.outputs - 1)] : 0;
   follow_earlier_kernels();
 
-  const int row = threadIdx.x / kTileOutputs, output = threadIdx.x % kTileOutputs;
   const bool writes =
       row < min(kTileRows, op.rows - first_row) && first_output + output < op.outputs;
   const size_t at = size_t(first_row + row) * op.outputs + first_output + output;
   const float old = writes && op.write != Write::kStore ? op.output[at] : 0;
   RowNorm norm{};
   if (op.norm.gain) {
-    if (warp() < kTileRows) norm = RowNorm::of<4>(op.norm, input_row(warp()));
+    const auto for_parts = [&](auto visit) {
+#pragma unroll 4
+      for (int column = 4 * lane(); column < op.inputs; column += 4 * kWarp)
+        visit(column, load<4>(input_row(warp()) + column));
+    };
+    if (warp() < kTileRows) norm = RowNorm::of(op.norm, for_parts);
     if (warp() < kTileRows && lane() == 0) norms[warp()] = norm;
     __syncthreads();
     norm = norms[group];
@@ -51,8 +57,10 @@ __global__ void __launch_bounds__(kMostTileWarps* kWarp) few_rows_kernel(FewRows
   float sums[4] = {};
   for (int first = warp() * kStretch; first < op.depth;) {
     Vector<float, kRun> runs[kStretchesAhead];
-    const auto column = [&](int i) { return first + i * stride + place * kRun; };
-    const auto inside = [&](int i) { return min(column(i), op.inputs - kRun); };
+    // Columns beyond the input's repeat its last, which the weights' zeros cancel.
+    const auto inside = [&](int i) {
+      return min(first + i * stride + place * kRun, op.inputs - kRun);
+    };
 #pragma unroll
     for (int i = 0; i < kStretchesAhead; ++i) runs[i] = load<kRun>(input_row(group) + inside(i));
     if (op.norm.gain) {
@@ -62,10 +70,6 @@ __global__ void __launch_bounds__(kMostTileWarps* kWarp) few_rows_kernel(FewRows
 #pragma unroll
     for (int i = 0; i < kStretchesAhead; ++i) {
       if (first + i * stride >= op.depth) break;
-#pragma unroll
-      for (int j = 0; j < kRun; ++j) {
-        if (column(i) >= op.inputs) runs[i].values[j] = column(i) + j < op.inputs + kBiasTerms;
-      }
       multiply_runs(weights[i][0], weights[i][1], to_pairs(runs[i]), sums);
     }
     first += kStretchesAhead * stride;
@@ -76,7 +80,7 @@ __global__ void __launch_bounds__(kMostTileWarps* kWarp) few_rows_kernel(FewRows
   for (int i = 0; i < 4; ++i) partial[warp()][2 * place + i % 2][group + i / 2 * 8] = sums[i];
   __syncthreads();
   if (!writes) return;
-  float sum = 0;
+  float sum = bias;
   for (int i = 0; i < warps; ++i) sum += partial[i][row][output];
   op.output[at] = written(op.write, old, activate(op.activation, sum));
 }

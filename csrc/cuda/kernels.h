@@ -35,13 +35,10 @@ constexpr size_t element_bytes(Precision precision) {
   return precision == Precision::kFloat32 ? 4 : 2;
 }
 
-// A matrix holds its bias in this many extra columns, which the input meets with ones. Three
-// bfloat16 terms add up to a float32, and the product needs no epilogue.
-constexpr int kBiasTerms = 3;
 constexpr int kDepthAlignment = 64;
 constexpr int kMaxHeadWidth = 512;
 
-// Rows as a matrix product reads them: `width` values, the ones, and zeros up to `stride`.
+// Rows as a matrix product reads them: `width` values, and zeros up to `stride`.
 struct PackedRows {
   void* data = nullptr;  // null if nobody wants them
   int width = 0, stride = 0;
@@ -60,6 +57,7 @@ struct NormalizeOp {
   int rows;
   float* output;  // may be null, or the input
   PackedRows packed;
+  const BFloat16* addend = nullptr;  // to the input
 };
 
 // output (=, += or *=) activation(product)
@@ -75,6 +73,7 @@ struct FinishOp {
 // A whole linear layer, for so few rows that its time goes into launching and reading weights.
 struct FewRowsOp {
   const BFloat16* weights;  // [outputs, depth]
+  const float* bias;        // or null
   int outputs, inputs, depth;
   NormWeights norm;  // none without a gain
   const float* input;

@@ -6,17 +6,15 @@
 namespace knnmt::cuda {
 
 struct RowNorm {
-  // One whole warp measures a row. Size divides its width.
-  template <int Size>
-  __device__ static RowNorm of(const NormWeights& norm, const float* row) {
+  // One whole warp measures a row. for_parts(visit) calls visit(column, Vector) on a lane's share.
+  template <class ForParts>
+  __device__ static RowNorm of(const NormWeights& norm, const ForParts& for_parts) {
     const auto mean_of = [&](auto term) {
       float sum = 0;
-#pragma unroll 4
-      for (int column = lane() * Size; column < norm.width; column += kWarp * Size) {
-        const auto part = load<Size>(row + column);
+      for_parts([&](int, const auto& part) {
 #pragma unroll
-        for (int i = 0; i < Size; ++i) sum += term(part.values[i]);
-      }
+        for (const float value : part.values) sum += term(value);
+      });
       return across_warp(sum, Sum()) / norm.width;
     };
     if (!norm.gain) return {0, 1};

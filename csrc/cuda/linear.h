@@ -15,6 +15,8 @@ class Multiplier {
   Multiplier(Stream& stream, Queue& queue);
 
   void linear(const LinearOp& op);
+  // Does an op that only adds, or else returns what it would add, for the next kernel to add.
+  const BFloat16* add_or_defer(const LinearOp& op);
 
   // Where the very next kernel should put a packed copy of the `rows` that it writes to `values`,
   // if anywhere. A linear layer that follows at once then needs no kernel to pack them.
@@ -24,10 +26,9 @@ class Multiplier {
   Activations find(const float* values) const;
 
  private:
-  // Where a product goes: [rows, stride], after a ReLU if `rectified`.
+  // Where a product goes: [rows, padded outputs], after a ReLU if `rectified`.
   struct Target {
     void* data;
-    int stride;
     Precision precision;
     bool rectified = false;
     bool adds = false;
@@ -41,18 +42,12 @@ class Multiplier {
   struct Product {
     const Multiplier* owner;
     const Plan* plan;
-    const void *weights, *input;
+    const void *weights, *bias, *input;
     void* output;
     float kept;  // the share of the output's old value
 
     void run(cudaStream_t stream) const;
     friend void start(const Product& product, cudaStream_t stream) { product.run(stream); }
-  };
-
-  // Packed rows whose padding is written once, since cuBLASLt writes only their values.
-  struct Padded {
-    Scratch<BFloat16> values;
-    int rows = 0;
   };
 
   // The packed form of `rows` rows of `values`, good until the queue's clock moves past `time`.
@@ -63,21 +58,28 @@ class Multiplier {
     uint64_t time = 0;
   };
 
-  bool is_offered(const LinearOp& op, Precision precision) const;
-  PackedRows packed_input(const LinearOp& op, Precision precision);
-  PackedRows padded_rows(int rows, int width);
+  bool is_offered(const LinearOp& op) const;
+  bool takes_few_rows(const LinearOp& op) const;
+  PackedRows packed_input(const LinearOp& op);
   PackedRows reserve_packed(int rows, int width, Precision precision);
-  void multiply(const PackedMatrix& matrix, const PackedRows& input, int rows, Target target);
-  Plan plan(const PackedMatrix& matrix, const PackedRows& input, int rows, Target target) const;
+  // The op's norm, matrix and bias. The target stands in for the rest of it.
+  void multiply(const LinearOp& op, Target target);
+  Plan plan(const PackedMatrix& matrix, int rows, Target target, const void* bias) const;
+
+  template <class Value>
+  void set(const Plan& plan, int attribute, Value value) const {
+    cublas_.check(
+        cublas_.MatmulDescSetAttribute(plan.description.get(), attribute, &value, sizeof value));
+  }
 
   Stream& stream_;
   Queue& queue_;
   const CublasLt& cublas_ = cublas();
   Buffer handle_, preference_, workspace_;
-  std::map<std::tuple<int, int, int, int, Precision, int, Precision, bool>, Plan> plans_;
+  std::map<std::tuple<int, int, int, Precision, Precision, bool, bool>, Plan> plans_;
   Scratch<char> packed_bytes_;
   Scratch<float> products_;
-  std::map<int, Padded> padded_;  // by width
+  Scratch<BFloat16> rectified_, addend_;
   Offer offer_;
   const float* narrowed_ = nullptr;  // the last output, if it was written in bfloat16
 };

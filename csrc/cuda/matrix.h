@@ -4,8 +4,8 @@
 
 namespace knnmt::cuda {
 
-// [padded_outputs, depth], with the bias in the columns after the weights. The padding gives every
-// product the alignment that the tensor cores' kernels need.
+// [padded_outputs, depth]. The padding is zeros, and gives every product the alignment that the
+// tensor cores' kernels need.
 class PackedMatrix : public Matrix {
  public:
   PackedMatrix(std::span<const LinearView> parts, Precision precision);
@@ -13,6 +13,7 @@ class PackedMatrix : public Matrix {
   Precision precision;
   int padded_outputs, depth;
   Buffer weights;
+  Buffer bias, narrow_bias;  // if any. cuBLASLt wants it in the output's type.
 };
 
 }  // namespace knnmt::cuda

@@ -52,19 +52,40 @@ __global__ void embed_kernel(EmbedOp op) {
   });
 }
 
-// A warp for each row.
+// A warp for each row, which it holds in registers up to a width of 1,024.
 template <int Size>
 __global__ void normalize_kernel(NormalizeOp op) {
+  constexpr int kHeld = 8;
   follow_earlier_kernels();
   const size_t row = warp_in_grid(), first = row * op.norm.width;
   if (row >= size_t(op.rows)) return;
-  const RowNorm norm = RowNorm::of<Size>(op.norm, op.input + first);
-#pragma unroll 4
-  for (int column = lane() * Size; column < op.norm.width; column += kWarp * Size) {
-    const auto part = norm.apply(op.norm, column, load<Size>(op.input + first + column));
+  const auto column = [](int i) { return (i * kWarp + lane()) * Size; };
+  const auto read = [&](int i) {
+    auto part = load<Size>(op.input + first + column(i));
+    const auto addend =
+        op.addend ? load<Size>(op.addend + first + column(i)) : Vector<BFloat16, Size>{};
+#pragma unroll
+    for (int j = 0; j < Size; ++j) part.values[j] += addend.wide(j);
+    return part;
+  };
+  Vector<float, Size> held[kHeld] = {};
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) {
+    if (column(i) < op.norm.width) held[i] = read(i);
+  }
+  const auto for_parts = [&](auto visit) {
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      if (column(i) < op.norm.width) visit(column(i), held[i]);
+    }
+    for (int i = kHeld; column(i) < op.norm.width; ++i) visit(column(i), read(i));
+  };
+  const RowNorm norm = RowNorm::of(op.norm, for_parts);
+  for_parts([&](int column, Vector<float, Size> part) {
+    part = norm.apply(op.norm, column, part);
     if (op.output) store(op.output + first + column, part);
     put(op.packed, row, column, part);
-  }
+  });
   put_padding(op.packed, row, lane(), kWarp);
 }
 

@@ -135,9 +135,9 @@ class TransformerDecoder : public Decoder {
   // Closes a block: its output joins the state.
   void add(const StackWeights& stack, const NormWeights& norm, const Matrix& matrix,
            const float* input, Rows rows) {
-    stream_.linear(
-        {&matrix, input, rows.count, state_.get(), nullptr, Activation::kNone, Write::kAdd});
-    if (!stack.pre_norm) normalize(norm, rows);
+    const LinearOp op{&matrix,           input,      rows.count, state_.get(), nullptr,
+                      Activation::kNone, Write::kAdd};
+    stack.pre_norm ? stream_.linear(op) : stream_.add_and_normalize(op, norm);
   }
 
   void self_attention(const StackWeights& stack, const AttentionWeights& block, Rows rows,

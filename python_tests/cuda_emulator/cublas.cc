@@ -1,4 +1,5 @@
-// cuBLASLt in plain loops, for D = A^T * B + beta * C and perhaps a ReLU, in column-major order.
+// cuBLASLt in plain loops, for D = A^T * B + beta * C, perhaps with a bias and a ReLU, in
+// column-major order.
 #include <cuda_runtime.h>
 #include <library_types.h>
 
@@ -91,10 +92,16 @@ int cublasLtMatmul(void*, const Attributes* product, const float* alpha, const v
                    const void* d_layout, const void*, void*, size_t, cudaStream_t stream) {
   const Layout a = *static_cast<const Layout*>(a_layout), b = *static_cast<const Layout*>(b_layout),
                d = *static_cast<const Layout*>(d_layout);
-  const bool rectifies = *product == Attributes{{3, 1}, {7, 2}}, narrows = d.type != CUDA_R_32F;
-  if ((*product != Attributes{{3, 1}} && !rectifies) || a.type != b.type ||
-      (narrows && (d.type != a.type || *beta)) || a.rows != b.rows || a.rows % 8 ||
-      a.columns != d.rows || b.columns != d.columns || c_layout != d_layout ||
+  Attributes others = *product;
+  const auto take = [&](int name) {
+    return others.contains(name) ? others.extract(name).mapped() : 0;
+  };
+  const uint64_t transposes = take(3), epilogue = take(7);
+  const auto* bias = reinterpret_cast<const void*>(take(8));  // in D's type
+  const bool rectifies = epilogue & 2, biased = epilogue & 4, narrows = d.type != CUDA_R_32F;
+  if (!others.empty() || transposes != 1 || epilogue & ~6 || (biased && !d.is_aligned(bias)) ||
+      a.type != b.type || (narrows && (d.type != a.type || *beta)) || a.rows != b.rows ||
+      a.rows % 8 || a.columns != d.rows || b.columns != d.columns || c_layout != d_layout ||
       !a.is_aligned(a_data) || !b.is_aligned(b_data) || !d.is_aligned(d_data))
     return kNotSupported;
   const auto multiply = a.type == CUDA_R_32F ? dot<float> : dot<knnmt::BFloat16>;
@@ -104,6 +111,10 @@ int cublasLtMatmul(void*, const Attributes* product, const float* alpha, const v
         const size_t at = column * d.stride + row;
         float sum = alpha * multiply(a_data, row * a.stride, b_data, column * b.stride, a.rows) +
                     (beta ? beta * c_data[at] : 0);
+        if (biased) {
+          sum += narrows ? knnmt::widen(static_cast<const knnmt::BFloat16*>(bias)[row])
+                         : static_cast<const float*>(bias)[row];
+        }
         if (rectifies) sum = std::max(sum, 0.f);
         if (narrows) {
           static_cast<knnmt::BFloat16*>(d_data)[at] = knnmt::narrow<knnmt::BFloat16>(sum);
