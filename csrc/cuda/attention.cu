@@ -117,7 +117,8 @@ __global__ void average_attention_kernel(AttendOp both) {
   if (row >= op.rows.count) return;
   float* mean = op.mean_weights + size_t(row) * op.weights_stride;
   const Attended keys(op, row);
-  for (Head<Element> head{op, 0}; head.index < op.heads; ++head.index) {
+  for (int index = 0; index < op.heads; ++index) {
+    const Head<Element> head{op, index};
     const size_t query = head.query(row);
     const auto score = [&](int i) {
       const Element* key = head.key(keys.entries[i]);

@@ -60,25 +60,33 @@ __global__ void normalize_kernel(NormalizeOp op) {
   const size_t row = warp_in_grid(), first = row * op.norm.width;
   if (row >= size_t(op.rows)) return;
   const auto column = [](int i) { return (i * kWarp + lane()) * Size; };
-  const auto read = [&](int i) {
-    auto part = load<Size>(op.input + first + column(i));
-    const auto addend =
-        op.addend ? load<Size>(op.addend + first + column(i)) : Vector<BFloat16, Size>{};
-#pragma unroll
-    for (int j = 0; j < Size; ++j) part.values[j] += addend.wide(j);
-    return part;
+  struct Terms {
+    Vector<float, Size> input;
+    Vector<BFloat16, Size> addend;
   };
-  Vector<float, Size> held[kHeld] = {};
+  const auto read = [&](int i) {
+    Terms terms{};
+    const bool inside = column(i) < op.norm.width;
+    if (inside) terms.input = load<Size>(op.input + first + column(i));
+    if (inside && op.addend) terms.addend = load<Size>(op.addend + first + column(i));
+    return terms;
+  };
+  const auto sum = [](Terms terms) {
 #pragma unroll
-  for (int i = 0; i < kHeld; ++i) {
-    if (column(i) < op.norm.width) held[i] = read(i);
-  }
+    for (int j = 0; j < Size; ++j) terms.input.values[j] += terms.addend.wide(j);
+    return terms.input;
+  };
+  Terms held[kHeld];  // every load is under way before the first is used
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) held[i] = read(i);
+#pragma unroll
+  for (Terms& terms : held) terms.input = sum(terms);
   const auto for_parts = [&](auto visit) {
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
-      if (column(i) < op.norm.width) visit(column(i), held[i]);
+      if (column(i) < op.norm.width) visit(column(i), held[i].input);
     }
-    for (int i = kHeld; column(i) < op.norm.width; ++i) visit(column(i), read(i));
+    for (int i = kHeld; column(i) < op.norm.width; ++i) visit(column(i), sum(read(i)));
   };
   const RowNorm norm = RowNorm::of(op.norm, for_parts);
   for_parts([&](int column, Vector<float, Size> part) {
