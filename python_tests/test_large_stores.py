@@ -67,6 +67,8 @@ def test_a_shard_that_does_not_stay_in_memory_is_read_in_small_pages(
             os.fsync(file.fileno())
     columns = map_segment(tmp_path)
     memory = Memory([Shard([as_segment(columns)], index)], Rule(1))
+    # The first search may read its own code from the disk, which would be counted too.
+    Memory([Shard([segment], index)], Rule(1)).search([segment.keys[0]], 16)
 
     def bytes_read(query):
         columns["keys"].base.madvise(mmap.MADV_DONTNEED)
