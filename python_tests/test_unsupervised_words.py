@@ -117,7 +117,7 @@ def test_words_are_matched_from_a_few_and_unlike_text_is_noticed():
     def match(first, second):
         torch.manual_seed(0)
         both = [encode_text(WrittenText.read(lines), "", SMALL) for lines in (first, second)]
-        return match_words(both, Given(dictionary=seed), SMALL, 1), *(words for words, _ in both)
+        return match_words(both, Given(dictionary=seed), SMALL), *(words for words, _ in both)
 
     first, second = toy_languages.texts()
     seed = list(toy_languages.DICTIONARY.items())[::5]
@@ -138,6 +138,15 @@ def test_skip_gram_puts_words_of_a_kind_together():
     unit = torch.nn.functional.normalize(vectors.table)
     nearest = (unit @ unit.T).fill_diagonal_(-1).argmax(1)
     assert [word[0] for word in vectors.words] == [vectors.words[i][0] for i in nearest]
+    assert torch.equal(stages.embed(lines, chosen).table, vectors.table)
+
+
+def test_skip_gram_looks_no_further_than_its_sentence():
+    """A word that always stands alone is never trained, so it stays as small as it began."""
+    lines = ["alone", " ".join("abcdefghijklmnopqrstuvwx")] * 200
+    vectors = stages.embed(lines, Settings(embeddings="skip-gram", shape=Shape(16, 16)))
+    largest = dict(zip(vectors.words, vectors.table.abs().amax(1), strict=True))
+    assert largest.pop("alone") <= 1 / 16 < min(largest.values())
 
 
 @pytest.mark.parametrize(

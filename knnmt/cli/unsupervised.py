@@ -164,11 +164,10 @@ def embed(
     threads: shared.Threads = None,
 ) -> None:
     """Learn one language's word vectors."""
-    from knnmt.devices import count_threads
     from knnmt.unsupervised import stages, vectors
 
     settings = _settings(preset, embeddings=embeddings, words=words, subwords=subwords, seed=seed)
-    learned = stages.embed(read_lines(str(text)), settings, count_threads(threads))
+    learned = stages.embed(read_lines(str(text)), settings, threads)
     vectors.write_vectors(learned, str(output))
 
 

@@ -80,14 +80,14 @@ def map_from_seed(
 
 
 def match_words(
-    encoded: Sequence[tuple[Vocabulary, Corpus]], given: Given, settings: Settings, threads: int
+    encoded: Sequence[tuple[Vocabulary, Corpus]], given: Given, settings: Settings
 ) -> Matched:
     if given.vectors:
         first, second = (
             vectors_for(*own, path) for own, path in zip(encoded, given.vectors, strict=True)
         )
     else:
-        first, second = (learn_vectors(*own, settings, threads) for own in encoded)
+        first, second = (learn_vectors(*own, settings) for own in encoded)
     if given.mapped:
         hints = Hints.of(first, second) if settings.hints else None
         first, second = (replace(each, table=normalize(each.table)) for each in (first, second))

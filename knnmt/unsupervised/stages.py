@@ -14,6 +14,7 @@ from knnmt.unsupervised.mapping import Mapping, normalize
 from knnmt.unsupervised.matching import Hints, best_matches
 from knnmt.unsupervised.preparing import encode_text, map_from_seed
 from knnmt.unsupervised.settings import Settings
+from knnmt.unsupervised.training import torch_settings
 from knnmt.unsupervised.vectors import Vectors, learn_vectors, require_one_width
 from knnmt.unsupervised.vocabulary import fold
 
@@ -32,9 +33,10 @@ def tokenize(lines: Iterable[str], settings: Settings) -> Iterator[str]:
     return (" ".join(map(fold, vocabulary.tokens(line))) for line in kept)
 
 
-def embed(lines: Iterable[str], settings: Settings, threads: int = 1) -> Vectors:
+def embed(lines: Iterable[str], settings: Settings, threads: int | None = None) -> Vectors:
     encoded = encode_text(WrittenText.read(lines), "given", settings)
-    return learn_vectors(*encoded, settings, threads)
+    with torch_settings(threads):
+        return learn_vectors(*encoded, settings)
 
 
 def align(

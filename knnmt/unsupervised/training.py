@@ -89,14 +89,14 @@ def train(
 
     with (
         _claimed(path, settings, _digest(encoded, sides, given, settings)),
-        _torch_settings(threads),
+        torch_settings(threads),
     ):
         if (path / folder.LEXICON).exists():
             lexicons, notes = folder.read_lexicons(Repository(str(path), path))
             matched = Matched(lexicons, *notes)
         else:
             torch.manual_seed(settings.seed)
-            matched = match_words(encoded, given, settings, count_threads(threads))
+            matched = match_words(encoded, given, settings)
             folder.write_words(path, vocabularies, matched.lexicons, matched[1:])
         warnings = doubts(encoded, matched)
         for warning in warnings:
@@ -228,7 +228,7 @@ def _use_gpu(device: str) -> bool:
 
 
 @contextmanager
-def _torch_settings(threads: int | None) -> Iterator[None]:
+def torch_settings(threads: int | None) -> Iterator[None]:
     """These belong to the whole process, so they are put back."""
     before = torch.get_num_threads(), torch.get_float32_matmul_precision()
     torch.set_num_threads(count_threads(threads))

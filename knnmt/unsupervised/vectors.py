@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from knnmt.corpus.files import FilePath, display_name, malformed, read_lines, wr
 from knnmt.errors import InputError
 from knnmt.unsupervised.corpus import Corpus
 from knnmt.unsupervised.settings import Settings
+from knnmt.unsupervised.skip_gram import skip_gram
 from knnmt.unsupervised.vocabulary import EOS, GLUE, SPECIALS, START, Vocabulary, fold
 
 _SENTENCES_AT_ONCE = 200_000
@@ -55,15 +56,10 @@ def neighbor_counts(corpus: Corpus, size: int, weights: Sequence[float]) -> Any:
     return total
 
 
-def learn_vectors(
-    vocabulary: Vocabulary, corpus: Corpus, settings: Settings, threads: int
-) -> Vectors:
-    width, seed = settings.shape.vector_width, settings.seed
-    if settings.embeddings == "skip-gram":
-        table = _skip_gram(vocabulary, corpus, width, seed, threads)
-    else:
-        table = _from_counts(vocabulary, corpus, width, seed)
-    return Vectors(vocabulary.words, torch.tensor(table, dtype=torch.float32), vocabulary.counts)
+def learn_vectors(vocabulary: Vocabulary, corpus: Corpus, settings: Settings) -> Vectors:
+    learn = skip_gram if settings.embeddings == "skip-gram" else _from_counts
+    table = learn(vocabulary, corpus, settings.shape.vector_width, settings.seed)
+    return Vectors(vocabulary.words, torch.as_tensor(table, dtype=torch.float32), vocabulary.counts)
 
 
 def _from_counts(vocabulary: Vocabulary, corpus: Corpus, width: int, seed: int) -> Any:
@@ -77,30 +73,6 @@ def _from_counts(vocabulary: Vocabulary, corpus: Corpus, width: int, seed: int) 
     rank = min(width, counts.shape[0] - 1)
     left, values, _ = svds(counts.tocsr(), rank, return_singular_vectors="u", rng=seed)
     return np.pad((left * np.sqrt(values))[:, ::-1], [(0, 0), (0, width - rank)])
-
-
-def _skip_gram(vocabulary: Vocabulary, corpus: Corpus, width: int, seed: int, threads: int) -> Any:
-    from gensim.models import Word2Vec
-
-    class Sentences:
-        def __iter__(self) -> Iterator[list[int]]:
-            return (corpus[place].tolist() for place in range(len(corpus)))
-
-    # The paper's subsampling, 1e-5, would leave next to nothing of a small corpus.
-    sample = min(max(1e-5, 200 / len(corpus.ids)), 0.1)
-    model = Word2Vec(
-        vector_size=width,
-        sg=1,
-        window=10,
-        negative=10,
-        sample=sample,
-        min_count=1,
-        seed=seed,
-        workers=threads,
-    )
-    model.build_vocab_from_freq(dict(enumerate(vocabulary.counts, SPECIALS)))
-    model.train(Sentences(), total_examples=len(corpus), epochs=10)
-    return model.wv.vectors[[model.wv.key_to_index[i] for i in range(SPECIALS, len(vocabulary))]]
 
 
 def read_vectors(path: FilePath, limit: int) -> Vectors:
