@@ -1,8 +1,7 @@
 """A quick check that the GPU computes what the CPU does, on a tiny model with random weights."""
 
-from __future__ import annotations
-
 from contextlib import closing
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -52,7 +51,7 @@ def random_model(
 
 def check_gpu() -> None:
     """Searches on the GPU, and has the CPU score the results. Raises DeviceError if they differ."""
-    model = random_model(width=64, heads=2, inner=128, layers=1, vocabulary=301)
+    model = random_model(width=64, heads=4, inner=128, layers=1, vocabulary=301)
     random = np.random.default_rng(0)
     sources = [random.integers(4, 301, length).tolist() for length in (3, 40)]
     target = random.integers(4, 301, 30).tolist()
@@ -63,12 +62,24 @@ def check_gpu() -> None:
         (trace,) = cpu.run([Force(sources[0], target, keys=True)])
         values = np.array(target, np.int32)
         memory = Memory([Shard([Segment(*quantize_keys(trace.keys), values, values)])], rule)
+
+        @cache
+        def expected(source: tuple[int, ...], tokens: tuple[int, ...], own: Memory | None) -> Any:
+            (trace,) = cpu.run([Force(list(source), list(tokens), options, own, scores=True)])
+            return trace.log_probs
+
         for precision, tolerance in _TOLERANCES.items():
             with closing(Engine(model, device="cuda", precision=precision, threads=1)) as gpu:
-                results = list(gpu.run(Search(source, options, memory) for source in sources))
-            for source, (best,) in zip(sources, results, strict=True):
-                (trace,) = cpu.run([Force(source, best.tokens, options, memory, scores=True)])
-                error = np.abs(trace.log_probs - best.token_scores).max()
+                requests = [Search(source, options, memory) for source in sources]
+                results = list(gpu.run(requests))
+                if precision == "bfloat16":
+                    # Rows that fill the card take other kernels, whose faults votes would hide.
+                    copies = gpu.window // sum(map(len, sources))
+                    requests += [Search(source, options) for source in sources] * copies
+                    results += gpu.run(requests[len(sources) :])
+            for request, (best,) in zip(requests, results, strict=True):
+                scores = expected(tuple(request.source), tuple(best.tokens), request.memory)
+                error = np.abs(scores - best.token_scores).max()
                 if len(best.tokens) != _STEPS + 1 or not error < tolerance:
                     raise DeviceError(
                         f"Its {precision} scores differ from the CPU's by {error:.2g}."

@@ -250,6 +250,20 @@ def test_auto_trusts_only_a_gpu_that_agrees_with_the_cpu(cuda, monkeypatch, capl
     assert "Using the CPU" in caplog.text and "differ" in caplog.text
 
 
+def test_the_self_check_notices_a_fault_of_full_batches_alone(cuda, monkeypatch):
+    class Faulty(Engine):
+        def run(self, requests):
+            requests = list(requests)
+            full = sum(len(request.source) for request in requests) > self.window / 2
+            if full and self.device == "cuda":
+                requests[-1] = replace(requests[-1], source=requests[-1].source[:20])
+            return super().run(requests)
+
+    monkeypatch.setattr(self_check, "Engine", Faulty)
+    with pytest.raises(DeviceError, match="bfloat16 scores differ"):
+        self_check.check_gpu()
+
+
 def test_mistaken_settings(cuda, model, monkeypatch):
     with pytest.raises(InputError, match="bfloat16 or float32, not int8"):
         Engine(model, device=cuda, precision="int8")
