@@ -1,8 +1,9 @@
 # Each target installs what it needs into a virtual environment first.
-PYTHON ?= python3
+# Ray, which the tests need, has no build for 3.15. Everything else also runs there.
+PYTHON ?= python$(file < .python-version)
 VENV ?= .venv
 # The release that the tests' oracle is known to work with.
-TORCH ?= torch==2.13.0
+TORCH ?= torch==2.16.0
 # Passed to pytest: make test TESTS="-k store"
 TESTS ?=
 

@@ -1,7 +1,5 @@
 """knnmt on a Ray cluster of one-core nodes, started on this machine's loopback."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import secrets

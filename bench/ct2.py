@@ -1,7 +1,5 @@
 """CTranslate2 in int8, with no retrieval."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import ctranslate2

@@ -1,7 +1,5 @@
 """Plots BLEU against tokens/s at several beams, for knnmt, CTranslate2 and vanilla kNN-MT."""
 
-from __future__ import annotations
-
 import argparse
 from dataclasses import replace
 from pathlib import Path

@@ -6,8 +6,6 @@ The weights and the text are random and every output has the same forced length,
 same search: fairseq's exact one. The figures say nothing of quality.
 """
 
-from __future__ import annotations
-
 import argparse
 import os
 import re

@@ -3,8 +3,6 @@
 The text is from other domains than the store's, and nothing was tuned on it.
 """
 
-from __future__ import annotations
-
 import argparse
 import asyncio
 import shutil

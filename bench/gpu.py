@@ -1,7 +1,5 @@
 """The GPU benchmark: the dense kernel, and decoding against vanilla kNN-MT. See docs/cuda.md."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import statistics

@@ -1,7 +1,5 @@
 """CTranslate2 on the GPU, with no retrieval, at its best number type and batch size."""
 
-from __future__ import annotations
-
 from functools import partial
 from pathlib import Path
 from typing import Any

@@ -3,8 +3,6 @@
 Every sentence takes the same number of steps with a full beam, and retrieves at each of them.
 """
 
-from __future__ import annotations
-
 import gc
 import os
 import tempfile

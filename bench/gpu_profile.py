@@ -1,7 +1,5 @@
 """Where a decoding step's time goes on the GPU, and what the host does meanwhile."""
 
-from __future__ import annotations
-
 import ctypes
 import json
 import re

@@ -1,7 +1,5 @@
 """Real text on the GPU: building a store, speed from text to text, and agreement with the CPU."""
 
-from __future__ import annotations
-
 import argparse
 import statistics
 import tempfile

@@ -1,7 +1,5 @@
 """What both sides of the GPU benchmark get: a random checkpoint, random keys and forced lengths."""
 
-from __future__ import annotations
-
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence

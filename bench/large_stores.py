@@ -1,7 +1,5 @@
 """Search time, recall and memory as a store grows, and the size of a store of short codes."""
 
-from __future__ import annotations
-
 import argparse
 import ctypes
 import json

@@ -1,7 +1,5 @@
 """Live edits: how soon a pair is added, whether a correction spreads, kills, and growth."""
 
-from __future__ import annotations
-
 import argparse
 import re
 import subprocess

@@ -1,7 +1,5 @@
 """What a store gains from the target side of a corpus alone, back-translated."""
 
-from __future__ import annotations
-
 import argparse
 import re
 from pathlib import Path

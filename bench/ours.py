@@ -1,7 +1,5 @@
 """knnmt, through its public API."""
 
-from __future__ import annotations
-
 import shutil
 import time
 from collections.abc import Iterable, Iterator

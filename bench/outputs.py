@@ -1,7 +1,5 @@
 """The slow systems' translations, kept in the cache: BLEU needs no clock, so once is enough."""
 
-from __future__ import annotations
-
 import json
 import re
 

@@ -1,7 +1,5 @@
 """How many lines keep their placeholders, and what the protection does to BLEU."""
 
-from __future__ import annotations
-
 import argparse
 import re
 from collections import Counter
@@ -37,7 +35,7 @@ def compare(
     for exact in (False, True):
         system = f"{name}, exact" if exact else name
         outputs = translator.translate(sources, exact=exact)
-        kept = list(map(keeps_placeholders, sources, outputs))
+        kept = list(map(keeps_placeholders, sources, outputs, strict=True))
         for source, output, same in zip(sources, outputs, kept, strict=True):
             if not (same or exact):
                 log(f"placeholders differ:\n  {source}\n  {output}")

@@ -4,8 +4,6 @@ It is the baseline of `bench.training_speed`, and the tests' oracle for the netw
 It uses a `Network`'s parameters, and none of its code.
 """
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 from torch.nn import functional

@@ -1,7 +1,5 @@
 """The cases that time a whole job instead of a call: start-up, a pipe, and building a store."""
 
-from __future__ import annotations
-
 import os
 import subprocess
 import sys

@@ -1,7 +1,5 @@
 """BLEU in and out of the store's domain, parity with transformers, and peak memory."""
 
-from __future__ import annotations
-
 import argparse
 import operator
 
@@ -66,7 +64,7 @@ def parity(workspace: Workspace, report: Report, count: int) -> None:
     for output, theirs in zip(outputs, expected, strict=True):
         if output != theirs:
             log(f"greedy outputs differ:\n  knnmt:        {output}\n  transformers: {theirs}")
-    share = 100 * sum(map(operator.eq, outputs, expected)) / len(sources)
+    share = 100 * sum(map(operator.eq, outputs, expected, strict=True)) / len(sources)
     name = f"parity: % of {len(sources)} float32 greedy outputs that equal transformers'"
     report.check(name, share, "at least", 99)
 

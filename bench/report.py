@@ -1,7 +1,5 @@
 """Markdown tables, the signature of a run, and the JSON that holds both."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import operator

@@ -1,7 +1,5 @@
 """`knnmt serve` on loopback: many clients, one client, a soak with edits, and overload."""
 
-from __future__ import annotations
-
 import argparse
 import asyncio
 import json

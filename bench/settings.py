@@ -1,7 +1,5 @@
 """Finds each baseline's fastest setting on a small dev sample, and remembers it."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 from dataclasses import asdict, replace

@@ -1,7 +1,5 @@
 """Times knnmt against vanilla kNN-MT, transformers and CTranslate2, text in to text out."""
 
-from __future__ import annotations
-
 import argparse
 from dataclasses import dataclass, replace
 from pathlib import Path

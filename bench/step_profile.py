@@ -1,7 +1,5 @@
 """Where translating spends its time, by Linux perf, beside the int8 kernel's best rate."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import re

@@ -9,8 +9,6 @@ the code books are the real store's, k-means runs 3 rounds instead of 10, and a 
 nearest of those around its key. `prepare` reports how often that is the nearest of all.
 """
 
-from __future__ import annotations
-
 import json
 import os
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """The systems under test, and how one of them is timed in a process of its own."""
 
-from __future__ import annotations
-
 import importlib
 import mmap
 import multiprocessing

@@ -1,7 +1,5 @@
 """Times several systems in one run: each at its best setting, in turns, on known lines."""
 
-from __future__ import annotations
-
 import argparse
 from collections.abc import Iterable
 from dataclasses import dataclass

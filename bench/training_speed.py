@@ -4,8 +4,6 @@ An iteration is the paper's four updates. Every loop starts from the same traine
 back-translations have their usual lengths, and the loops take turns.
 """
 
-from __future__ import annotations
-
 import argparse
 import copy
 import math

@@ -4,8 +4,6 @@ The training pairs are shuffled and each language gets a different half. Models 
 stopped run goes on where it was.
 """
 
-from __future__ import annotations
-
 import argparse
 import json
 import random

@@ -1,7 +1,5 @@
 """Vanilla kNN-MT, text to text: knnmt.reference with the paper's index, tuned on dev."""
 
-from __future__ import annotations
-
 import multiprocessing
 import time
 import timeit

@@ -1,7 +1,5 @@
 """What a benchmark runs on: a model, a corpus, and a cache for whatever is slow to make."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import lzma
@@ -14,11 +12,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from tokenizers import Tokenizer
 
-T = TypeVar("T")
 LANGUAGES = {"de": "German", "fr": "French", "ro": "Romanian"}
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -126,7 +123,7 @@ def sorted_batches(rows: Sequence[Sized], size: int) -> list[list[int]]:
     return [order[start : start + size] for start in range(0, len(order), size)]
 
 
-def spread(lines: list[T], count: int | None) -> list[T]:
+def spread[T](lines: list[T], count: int | None) -> list[T]:
     if count is None or count >= len(lines):
         return lines
     return [lines[(2 * i + 1) * len(lines) // (2 * count)] for i in range(count)]

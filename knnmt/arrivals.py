@@ -1,7 +1,5 @@
 """Reads a source that may block, such as a pipe, without blocking its reader."""
 
-from __future__ import annotations
-
 import threading
 import weakref
 from collections.abc import Iterable, Iterator

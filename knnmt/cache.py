@@ -1,7 +1,5 @@
 """The user's private cache folder."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """Tells from its source tokens whether a sentence is of a store's own kind, by naive Bayes."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence

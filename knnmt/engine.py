@@ -1,7 +1,5 @@
 """Token ids in, token ids out: submit, poll and cancel over the native scheduler."""
 
-from __future__ import annotations
-
 import os
 import threading
 from collections import deque

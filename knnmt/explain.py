@@ -105,7 +105,7 @@ class Explainer:
         self, lines: Sequence[str], translations: Sequence[Translation]
     ) -> list[Explanation]:
         """Scores the translations again, against the stores as the search saw them."""
-        scored = list(map(self._sentences, lines, translations))
+        scored = list(map(self._sentences, lines, translations, strict=True))
         traces = self.engine.run(request for sentences in scored for _, request in sentences)
         explanations = []
         for line, translation, sentences in zip(lines, translations, scored, strict=True):

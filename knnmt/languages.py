@@ -1,7 +1,5 @@
 """Language tags as files spell them: en, EN, en-US, en_GB, eng, English."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 from functools import cache, lru_cache

@@ -1,7 +1,5 @@
 """What every kind of translator offers, given its `results`."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import Any, Self

@@ -1,7 +1,5 @@
 """A researcher's own mixing rule, as a Python function; see docs/research.md."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Pairs from target-language text alone: a reverse model writes each line's source."""
 
-from __future__ import annotations
-
 import os
 import re
 import sqlite3

@@ -1,10 +1,8 @@
 """The mixing of kNN-MT as one fused operation on NumPy, torch or CuPy arrays; see docs/ops.md."""
 
-from __future__ import annotations
-
 import numbers
 import sys
-from typing import Any, TypeVar
+from typing import Any
 
 from knnmt import _core
 from knnmt.devices import cuda_module
@@ -12,14 +10,13 @@ from knnmt.errors import InputError
 
 __all__ = ["mix"]
 
-Array = TypeVar("Array")
 
 _LIBRARIES = {"numpy": "ndarray", "torch": "Tensor", "cupy": "ndarray"}
 # DLPack's device types. Pinned host memory (3) and managed memory (13) count as their kin.
 _PLACES = {1: "cpu", 3: "cpu", 2: "cuda", 13: "cuda"}
 
 
-def mix(
+def mix[Array](
     logits: Array,  # [rows, vocabulary]; log-probabilities are logits too
     distances: Any,  # [rows, k], squared L2, in any order
     tokens: Any,  # [rows, k], -1 where a neighbour is missing

@@ -1,17 +1,21 @@
 """Every option of a translation: one name, default and help text, shared by all interfaces."""
 
-from __future__ import annotations
-
 import math
-from dataclasses import dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, get_args
 
 from knnmt.errors import InputError
 
 
 def _option(default: Any, help: str, low: float = -math.inf, high: float = math.inf) -> Any:
     return field(default=default, metadata={"help": help, "low": low, "high": high})
+
+
+def value_type(option: Field[Any]) -> type:
+    """A dataclass field's type, without its `| None`."""
+    kind: Any = next(iter(get_args(option.type)), option.type)
+    return kind
 
 
 @dataclass(frozen=True)
@@ -64,9 +68,9 @@ class Options:
             value = getattr(self, option.name)
             if value is None and option.default is None:
                 continue
-            kind = str(option.type).removesuffix(" | None")
-            if not isinstance(value, {"bool": bool, "int": Integral, "float": Real}[kind]):
-                raise InputError(f"{option.name}: expected {kind}, got {value!r}.")
+            kind = value_type(option)
+            if not isinstance(value, {bool: bool, int: Integral, float: Real}[kind]):
+                raise InputError(f"{option.name}: expected {kind.__name__}, got {value!r}.")
             low, high = option.metadata["low"], option.metadata["high"]
             if not low <= value <= high:
                 raise InputError(f"{option.name}: expected {low:g} to {high:g}, got {value}.")

@@ -1,7 +1,5 @@
 """One past translation."""
 
-from __future__ import annotations
-
 from datetime import datetime
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """A line's way through the engine: cut into sentences, searched, and put together again."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace

@@ -1,7 +1,5 @@
 """Translating through a third language: two translators in a chain."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any

@@ -4,8 +4,6 @@ This is the method as the paper states it: the tests' oracle and the benchmark's
 Nothing else in the package imports it. Everything here is token ids in, token ids out.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass

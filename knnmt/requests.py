@@ -1,7 +1,5 @@
 """What the engine can be asked, in token ids, and what it answers."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """How a store's neighbours are mixed into the model's distribution; see csrc/retrieval/mixing.h."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any

@@ -4,8 +4,6 @@ Decoder states vary in few directions, so a low-rank product ranks the vocabular
 real layer does. The fit takes a few seconds, once for each model, and is kept in the user's cache.
 """
 
-from __future__ import annotations
-
 from contextlib import closing, suppress
 from pathlib import Path
 from tempfile import NamedTemporaryFile

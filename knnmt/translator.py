@@ -1,7 +1,5 @@
 """Text in, text out."""
 
-from __future__ import annotations
-
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence

@@ -49,7 +49,7 @@ def test_mapped_lists_give_what_loaded_ones_do(tmp_path, engine, monkeypatch):
         monkeypatch.setattr("knnmt.store.index._MAPPED_ENTRIES", 1)
     assert shard.index.files["index.faiss"][0] < shard.index.files["lists.bin"][0] / 4
     for loaded, mapped in zip(found[:2], found[2:], strict=True):
-        assert all(map(np.array_equal, loaded, mapped))
+        assert all(map(np.array_equal, loaded, mapped, strict=True))
 
 
 @pytest.mark.parametrize("very_large", [True, False])

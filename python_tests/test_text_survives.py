@@ -25,7 +25,7 @@ def translator(t5_small):
 
 
 def assert_survived(outputs):
-    assert all(map(keeps_placeholders, LINES, outputs)), outputs
+    assert all(map(keeps_placeholders, LINES, outputs, strict=True)), outputs
     assert outputs[1].startswith("  ") and outputs[1].endswith("\n")
     assert re.findall(r"</?[gb](?: id=...)?>", outputs[1]) == ['<g id="1">', "<b>", "</b>", "</g>"]
     assert "😀" in outputs[2] and outputs[3].count("\n") == 1

@@ -3,8 +3,6 @@
 Every store and translation is cached, so a run that is stopped goes on where it was.
 """
 
-from __future__ import annotations
-
 import argparse
 import shlex
 import sys

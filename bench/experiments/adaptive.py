@@ -4,8 +4,6 @@ The network and its training follow the authors' recipe. Only its inputs differ:
 standardised, because the recipe's initialisation presumes the WMT19 model's distances.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """One corpus under one model: its stores, tuned baselines and translations, each made once."""
 
-from __future__ import annotations
-
 import json
 import re
 import shutil

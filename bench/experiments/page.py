@@ -1,7 +1,5 @@
 """Markdown and plots."""
 
-from __future__ import annotations
-
 import re
 import textwrap
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """Each study yields the blocks of one section of the page."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path

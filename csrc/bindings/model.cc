@@ -66,7 +66,8 @@ class SpecReader {
   }
 
   py::object keep(py::handle value) {
-    const py::object array = py::module_::import("numpy").attr("require")(value, "float32", "CA");
+    const py::object array =
+        py::module_::import("numpy").attr("require")(value, "float32", py::make_tuple("C", "A"));
     arrays.append(array);
     return array;
   }

@@ -1,7 +1,5 @@
 """The `knnmt` command. Only the module of the command that is run gets imported."""
 
-from __future__ import annotations
-
 import logging
 import os
 import sys
@@ -77,7 +75,7 @@ def main() -> None:
     except BrokenPipeError:  # the reader has seen enough, as `head` does
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = 141
-    except (KeyboardInterrupt, typer.Abort):
+    except KeyboardInterrupt, typer.Abort:
         status = 130
     except (KnnmtError, OSError, MemoryError) as error:
         tell(f"knnmt: {error or 'out of memory'}")

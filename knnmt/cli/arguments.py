@@ -50,7 +50,7 @@ def is_data_bin(files: list[Path]) -> bool:
     return data.is_data_bin(files[0])
 
 
-def read_input(files: list[Path], model: "Model", split: str) -> "Iterator[Pair]":
+def read_input(files: list[Path], model: Model, split: str) -> Iterator[Pair]:
     """The pairs of a command's files, with the count reported once they have all been read."""
     from knnmt.corpus import ReadReport, read_pairs
 

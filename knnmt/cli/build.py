@@ -62,7 +62,7 @@ def build(
         model = with_data(model, inputs.files[0])
     loaded = load_model(model, source, target)
 
-    def at_least_one(pairs: "Iterator[Pair]") -> "Iterator[Pair]":
+    def at_least_one(pairs: Iterator[Pair]) -> Iterator[Pair]:
         pair = None
         for pair in pairs:
             yield pair
@@ -121,7 +121,7 @@ def rebuild(
     _announce("Rebuilt", store, rebuilt)
 
 
-def _announce(verb: str, name: Path, store: "Datastore") -> None:
+def _announce(verb: str, name: Path, store: Datastore) -> None:
     info = store.info()
     pairs = shared.count(info["pairs"], "pair")
     shared.tell(f"{verb} {name}: {pairs}, {shared.count(info['entries'], 'entry', 'entries')}.")

@@ -64,7 +64,7 @@ def explain(
                     show(explanation, console)
 
 
-def _json(explanation: "Explanation") -> str:
+def _json(explanation: Explanation) -> str:
     """Readable in any script, with nothing that a terminal or a line reader would act on."""
     text = json.dumps(explanation.to_json(), ensure_ascii=False)
     return text if text.isprintable() else "".join(map(_printable, text))

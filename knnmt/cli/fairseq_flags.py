@@ -1,7 +1,5 @@
 """The flags of fairseq-generate and fairseq-interactive: each is honoured, harmless or refused."""
 
-from __future__ import annotations
-
 import argparse
 import ast
 import os
@@ -12,6 +10,7 @@ from knnmt.corpus import read_lines
 from knnmt.errors import InputError
 from knnmt.fairseq.generation import Generation
 from knnmt.models.fairseq.settings import Settings
+from knnmt.options import value_type
 
 # What other kNN-MT toolkits call the same settings.
 _ALIASES = {
@@ -110,7 +109,7 @@ def _count(text: str) -> int:
 def _dict_literal(text: str) -> dict[str, Any]:
     try:
         value = ast.literal_eval(text)
-    except (ValueError, SyntaxError):
+    except ValueError, SyntaxError:
         value = None
     if not isinstance(value, dict):
         raise argparse.ArgumentTypeError(f"expected a dict, got {text!r}")
@@ -140,14 +139,14 @@ def _add_search(group: Any) -> None:
     add = group.add_argument
     add("--store", help="A store built with the same model.")
     for setting in fields(Generation):
-        name, kind = setting.name, str(setting.type).removesuffix(" | None")
+        name, kind = setting.name, value_type(setting)
         details: dict[str, Any] = {"default": setting.default, "help": setting.metadata["help"]}
         if name == "print_alignment":
             details |= {"nargs": "?", "const": "hard", "choices": ["hard", "soft"]}
-        elif kind == "bool":
+        elif kind is bool:
             details["action"] = argparse.BooleanOptionalAction if setting.default else "store_true"
         else:
-            details |= {"type": {"int": int, "float": float}[kind], "metavar": kind[0].upper()}
+            details |= {"type": kind, "metavar": kind.__name__[0].upper()}
         add(_flag(name), *_ALIASES.get(name, ()), **details)
 
 

@@ -1,7 +1,5 @@
 """`knnmt generate` and `knnmt interactive`: fairseq's two commands, with a store."""
 
-from __future__ import annotations
-
 import os
 import sys
 import time

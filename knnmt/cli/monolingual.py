@@ -55,7 +55,7 @@ class Inputs:
             raise InputError("Give files of pairs, or target-language text with --monolingual.")
 
     @contextmanager
-    def pairs(self, model: "Model", **settings: Any) -> "Iterator[Iterator[Pair]]":
+    def pairs(self, model: Model, **settings: Any) -> Iterator[Iterator[Pair]]:
         """The back-translations stay saved unless the block ends well."""
         real = shared.read_input(self.files, model, self.split) if self.files else iter(())
         if not self.reverse_model:
@@ -63,7 +63,7 @@ class Inputs:
             return
         from knnmt.monolingual import BackTranslator
 
-        def both(synthetic: "Iterator[Pair]") -> "Iterator[Pair]":
+        def both(synthetic: Iterator[Pair]) -> Iterator[Pair]:
             yield from real  # first, so that a fault in them costs no translating
             yield from synthetic
             shared.tell(str(back.report))

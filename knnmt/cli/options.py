@@ -8,9 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from knnmt.options import Options
-
-_TYPES = {"bool": bool, "int": int, "float": float}
+from knnmt.options import Options, value_type
 
 Command = Callable[..., None]
 
@@ -36,7 +34,7 @@ def with_options(without: Collection[str] = ()) -> Callable[[Command], Command]:
                 show_default=str(option.default) if option.default else False,
                 rich_help_panel="Search and retrieval",
             )
-            kind = _TYPES[str(option.type).removesuffix(" | None")] | None
+            kind = value_type(option) | None
             parameters.append(
                 inspect.Parameter(
                     option.name,

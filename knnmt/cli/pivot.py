@@ -39,7 +39,7 @@ class Leg(NamedTuple):
 
 
 def open_legs(
-    open_leg: Callable[..., "Translator"],
+    open_leg: Callable[..., Translator],
     first: Leg,
     second: Leg,
     *,
@@ -47,7 +47,7 @@ def open_legs(
     via: str | None,
     target: str | None,
     **settings: Any,
-) -> "Translator | Pivot":
+) -> Translator | Pivot:
     """The first leg alone, unless there is a pivot language."""
     if via is None:
         if any(second):
@@ -63,7 +63,7 @@ def open_legs(
     if primary(via) in (primary(source or ""), primary(target or "")):
         raise InputError(f"--via {via} must differ from --from and --to. Leave it out for one leg.")
 
-    def opened(name: str, leg: Leg, start: str | None, end: str | None) -> "Translator":
+    def opened(name: str, leg: Leg, start: str | None, end: str | None) -> Translator:
         try:
             return legs.enter_context(open_leg(*leg, source=start, target=end, **settings))
         except (ModelError, StoreError) as error:

@@ -139,8 +139,8 @@ def _table(rows: Sequence[Sequence[str]], left: int = 1) -> Iterator[str]:
         yield "  ".join(c.ljust(w) if i < left else c.rjust(w) for i, (c, w) in cells).rstrip()
 
 
-def _scores(result: "Evaluation") -> Iterator[str]:
-    def cells(score: "Score") -> list[str]:
+def _scores(result: Evaluation) -> Iterator[str]:
+    def cells(score: Score) -> list[str]:
         p_value = "" if score.p_value is None else f"{score.p_value:.3f}"
         return [f"{score.value:.1f} ± {score.margin:.1f}", p_value]
 
@@ -158,7 +158,7 @@ def _scores(result: "Evaluation") -> Iterator[str]:
         yield f"{name:<10} {shared.printable(signature)}"
 
 
-def _losses(result: "Refit") -> Iterator[str]:
+def _losses(result: Refit) -> Iterator[str]:
     fitted = result.pairs - result.judging_pairs
     yield f"Fitted on {fitted:,} pairs, and judged on {result.judging_pairs:,} others.\n"
     losses = {
@@ -169,7 +169,7 @@ def _losses(result: "Refit") -> Iterator[str]:
     yield from _table([["Rule", "Nats a token"], *([n, f"{v:.4f}"] for n, v in losses.items())])
 
 
-def _grid(result: "Grid") -> Iterator[str]:
+def _grid(result: Grid) -> Iterator[str]:
     rule = result.rule
     yield f"Nats a token on {result.pairs:,} pairs, at the best lambda for each k and T:\n"
     rows = [["T \\ k", *map(str, result.ks)]]

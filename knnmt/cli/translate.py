@@ -41,7 +41,7 @@ def open_translator(
     memory: list[Path] | None,
     held_by: str | None = None,
     **settings: Any,
-) -> "Translator":
+) -> Translator:
     from knnmt.store import Datastore
     from knnmt.translator import Translator
 
@@ -122,7 +122,7 @@ def translate(
 
 
 def _translated_lines(
-    translator: "AnyTranslator", lines: Iterator[str], options: dict[str, Any]
+    translator: AnyTranslator, lines: Iterator[str], options: dict[str, Any]
 ) -> Iterator[str]:
     from knnmt.arrivals import Arrivals
 

@@ -224,7 +224,7 @@ def _given(**settings: Any) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if value is not None}
 
 
-def _settings(preset: str, **settings: Any) -> "Settings":
+def _settings(preset: str, **settings: Any) -> Settings:
     """For a stage alone, which has no time limit to size its vocabulary by."""
     from knnmt.unsupervised.settings import Settings, choose_settings
 
@@ -236,11 +236,11 @@ def _write(lines: Iterable[str]) -> None:
         output.writelines(f"{line}\n".encode() for line in lines)
 
 
-def _progress() -> Callable[["Status"], None]:
+def _progress() -> Callable[[Status], None]:
     """A line for each judgement. A terminal also sees the iterations in between."""
     live, shown = sys.stderr.isatty(), 0.0
 
-    def show(status: "Status") -> None:
+    def show(status: Status) -> None:
         nonlocal shown
         minutes, seconds = divmod(round(status.seconds_left), 60)
         line = f"{status.progress:4.0%}  iteration {status.iteration:,}  loss {status.loss:.2f}  "

@@ -5,8 +5,6 @@ for each unit, a `Pair` or the reason why the unit is left out. A format that ca
 `write(stream, pairs, source, target)`, and one that can be filled has a `Document`.
 """
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """Two text files whose lines are each other's translations."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from itertools import zip_longest
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Comma-separated pairs, or separated as a spreadsheet in another country does it."""
 
-from __future__ import annotations
-
 import codecs
 import csv
 import re

@@ -1,7 +1,5 @@
 """Opening users' files, plain or compressed, and replacing them in one step."""
 
-from __future__ import annotations
-
 import gzip
 import io
 import lzma

@@ -4,8 +4,6 @@ A pair of codes around text is <g id="1">...</g>, any other code is <x id="2"/>.
 in the source's order, so the text depends neither on the format nor on the tool's own ids.
 """
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence

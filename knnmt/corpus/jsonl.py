@@ -1,7 +1,5 @@
 """JSON Lines: an object or a two-item array on each line."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterable, Iterator
 from typing import IO, Any

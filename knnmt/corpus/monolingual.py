@@ -1,7 +1,5 @@
 """Text in a store's target language alone, with a segment on each line."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from knnmt.corpus import is_pair_file, require_readable

@@ -1,7 +1,5 @@
 """gettext PO: read as a memory, or filled as a job."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 

@@ -1,7 +1,5 @@
 """A gettext catalogue: polib's entries beside the file's own lines, and its plural rule."""
 
-from __future__ import annotations
-
 import gettext
 import re
 from collections.abc import Iterator
@@ -45,7 +43,7 @@ class Catalog:
         for number, line in enumerate(self.data.splitlines(keepends=True), 1):
             try:
                 yield line.decode(self.encoding)
-            except (UnicodeError, LookupError):
+            except UnicodeError, LookupError:
                 problem = f"not {self.encoding} text. Save the file in its header's charset."
                 raise malformed(self.path, number, problem) from None
 
@@ -103,7 +101,7 @@ class Catalog:
 
         try:
             return str(get_plural(self._language.replace("-", "_")))
-        except (ValueError, UnknownLocaleError):
+        except ValueError, UnknownLocaleError:
             return "nplurals=2; plural=(n != 1);"
 
     @cached_property
@@ -112,7 +110,7 @@ class Catalog:
         count, formula = _PLURAL_RULE.findall(self.plural_rule)[0]
         try:
             return int(count), list(map(gettext.c2py(" ".join(formula.split())), range(102)))
-        except (ValueError, ArithmeticError):
+        except ValueError, ArithmeticError:
             line = next(n for n, text in enumerate(self.lines, 1) if "plural" in text.lower())
             raise malformed(self.path, line, "the Plural-Forms formula is not valid.") from None
 

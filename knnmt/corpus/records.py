@@ -1,7 +1,5 @@
 """Pairs as named fields: the columns of a table or the keys of a JSON object."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
@@ -106,7 +104,7 @@ def _date(text: str) -> datetime:
         )
         if one == other:
             return zoned(one)
-    except (ValueError, OverflowError):
+    except ValueError, OverflowError:
         pass
     raise ValueError(f"the date {text!r} is unclear. Write dates as 2025-12-31.")
 

@@ -1,7 +1,5 @@
 """What became of the units of the files that were read or filled."""
 
-from __future__ import annotations
-
 from collections import Counter
 from dataclasses import dataclass, field
 

@@ -1,7 +1,5 @@
 """What TSV and CSV share: finding the columns, and writing cells that stay text."""
 
-from __future__ import annotations
-
 import codecs
 import csv
 import re

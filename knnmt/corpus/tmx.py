@@ -1,7 +1,5 @@
 """Translation Memory eXchange, versions 1.1 to 1.4."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Iterator
 from datetime import UTC

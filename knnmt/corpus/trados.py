@@ -1,7 +1,5 @@
 """What Trados adds to XLIFF and TMX: a confirmation level, an origin and a lock for a segment."""
 
-from __future__ import annotations
-
 from datetime import UTC, datetime
 
 from knnmt.corpus.xml import Element

@@ -1,7 +1,5 @@
 """Tab-separated pairs, as `paste` writes them (quotes are text) or as a spreadsheet does."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice

@@ -1,7 +1,5 @@
 """XLIFF 1.2 and 2.0, Trados's included: read as a memory, or filled as a job."""
 
-from __future__ import annotations
-
 import codecs
 import re
 from collections.abc import Iterator

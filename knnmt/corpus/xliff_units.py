@@ -1,7 +1,5 @@
 """The segments of an XLIFF unit, 1.2 or 2.0: their text, their state, and how to fill them."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Iterator
 from copy import deepcopy

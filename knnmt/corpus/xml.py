@@ -1,7 +1,5 @@
 """XML that never reads a DTD or an outside entity, and whose faults are named by line."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

@@ -5,8 +5,6 @@ statistics turned off, that process asks cloud metadata addresses where it is an
 server that they are off, and no setting leaves it out. So this starts Ray's nodes itself.
 """
 
-from __future__ import annotations
-
 import argparse
 import os
 import signal

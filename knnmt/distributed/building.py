@@ -4,8 +4,6 @@ Tasks encode pieces of the pairs, then join runs of pieces into shards and index
 writes folders of new names, and only the one that returns is recorded, so any may be repeated.
 """
 
-from __future__ import annotations
-
 import shutil
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -80,7 +78,7 @@ def index_shard(site: Path, manifest: Manifest, threads: int, pieces: list[str])
 
 def _as_finished(
     calls: Iterable[tuple[str, Any]], window: Callable[[], int]
-) -> Generator[tuple[str, Any], None, None]:
+) -> Generator[tuple[str, Any]]:
     """Each named task's result. `calls` submits a task when it is asked for one."""
     remaining = iter(calls)
     running: dict[Any, str] = {}

@@ -1,7 +1,5 @@
 """Joining a Ray cluster, sizing work for it, and wording its failures."""
 
-from __future__ import annotations
-
 import logging
 import socket
 from collections.abc import Callable, Iterator

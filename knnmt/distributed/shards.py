@@ -1,7 +1,5 @@
 """A store's shards held by actors, which a step asks all at once."""
 
-from __future__ import annotations
-
 import socket
 import threading
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Many lines, translated a chunk at a time by Ray tasks."""
 
-from __future__ import annotations
-
 import logging
 import os
 from collections import deque

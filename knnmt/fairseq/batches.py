@@ -1,7 +1,5 @@
 """fairseq's batches. The engine needs none, but they set the length cap and the order of output."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """The folders that fairseq-preprocess writes."""
 
-from __future__ import annotations
-
 import os
 import struct
 from collections.abc import Iterator
@@ -138,7 +136,7 @@ def _read_side(path: Path, dictionary: Dictionary, raw: bool | None) -> Sentence
         return _read_binarised(path, len(dictionary))
     except OSError as error:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
-    except (ValueError, KeyError, OverflowError, struct.error):
+    except ValueError, KeyError, OverflowError, struct.error:
         raise InputError(
             f"{path}.idx and .bin are damaged, or are not mmap, lazy or cached data. "
             "Run fairseq-preprocess again."

@@ -1,7 +1,5 @@
 """Search settings under the names of fairseq's flags, and the `Options` that they amount to."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any

@@ -1,7 +1,5 @@
 """The S-, T-, H-, D-, P- and A- lines of fairseq's commands, and the closing score."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Loads checkpoints as fairseq's commands and hub do: by their settings, guessing nothing."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

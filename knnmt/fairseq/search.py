@@ -1,7 +1,5 @@
 """fairseq's search strategies. Here they only name settings: the native search does the work."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

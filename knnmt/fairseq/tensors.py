@@ -1,7 +1,5 @@
 """Between fairseq's padded tensors and the engine's lists of ids."""
 
-from __future__ import annotations
-
 import random
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -39,7 +37,7 @@ class HypothesisDict(dict[str, Any]):
         return dict, (self.copy(),)
 
     def get(self, key: str, default: Any = None) -> Any:
-        return self[key] if key in self else default  # noqa: SIM401
+        return self[key] if key in self else default
 
     def pop(self, key: str, *default: Any) -> Any:
         self.get(key)

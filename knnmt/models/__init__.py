@@ -1,7 +1,5 @@
 """Checkpoints of every supported family, loaded into one form: `Model`."""
 
-from __future__ import annotations
-
 import os
 from importlib import import_module
 from pathlib import Path

@@ -1,7 +1,5 @@
 """What every transformers family does alike, once it has its spec and tokenizer."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any, Protocol
 

@@ -1,7 +1,5 @@
 """BART: post-norm, learned positions and byte-level BPE."""
 
-from __future__ import annotations
-
 from knnmt.models.assembly import assemble
 from knnmt.models.bart_layout import read_spec, special_tokens
 from knnmt.models.languages import primary

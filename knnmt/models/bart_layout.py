@@ -1,7 +1,5 @@
 """The Transformer that BART, mBART, Marian, FSMT, M2M-100 and NLLB save under the same names."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 

@@ -1,7 +1,5 @@
 """A model's identity: a hash of what it computes, whatever files it came in."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import fields, is_dataclass
 

@@ -1,7 +1,5 @@
 """FSMT, the WMT19 models ported from fairseq: post-norm, with Moses and BPE for text."""
 
-from __future__ import annotations
-
 from knnmt.models.assembly import assemble
 from knnmt.models.bart_layout import read_spec, special_tokens
 from knnmt.models.languages import choose_pair

@@ -1,7 +1,5 @@
 """Language codes as users write them, matched to a model's own."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection, Mapping
 

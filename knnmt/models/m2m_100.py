@@ -1,7 +1,5 @@
 """M2M-100 and NLLB: one pre-norm network, with a language token before each side's text."""
 
-from __future__ import annotations
-
 from knnmt.models.assembly import assemble
 from knnmt.models.bart_layout import read_spec, special_tokens
 from knnmt.models.languages import language_token, require_both

@@ -1,7 +1,5 @@
 """Marian, the format of the Opus-MT models: post-norm, with a SentencePiece model for each side."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from knnmt.languages import language_tag

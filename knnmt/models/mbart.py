@@ -1,7 +1,5 @@
 """mBART and mBART-50: pre-norm BART with language tokens, which the two place differently."""
 
-from __future__ import annotations
-
 from knnmt.models.assembly import assemble
 from knnmt.models.bart_layout import read_spec, special_tokens
 from knnmt.models.languages import language_token, require_both

@@ -1,7 +1,5 @@
 """A loaded model: its weights, its text handling and its identity."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol

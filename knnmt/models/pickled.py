@@ -4,8 +4,6 @@ Unpickling yields only inert records of the calls that the file asks for. A seco
 few records that are known (tensors, namespaces, configurations) and leaves the rest as `Foreign`.
 """
 
-from __future__ import annotations
-
 import math
 import os
 import pickle
@@ -213,4 +211,4 @@ class _Interpreter:
         array = np.ndarray(shape, dtype, storage, (first + offset) * dtype.itemsize, byte_strides)
         if kind == _BFLOAT16:
             return np.asarray(array.astype(np.uint32) << 16).view(np.float32)
-        return np.require(array, requirements="A")
+        return np.require(array, requirements=["ALIGNED"])

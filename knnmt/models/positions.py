@@ -1,7 +1,5 @@
 """Sinusoidal position tables, [length, width]: the sines first, then the cosines."""
 
-from __future__ import annotations
-
 import numpy as np
 from numpy.typing import NDArray
 

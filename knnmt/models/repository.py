@@ -1,7 +1,5 @@
 """The files of a transformers checkpoint, in a folder or on the Hugging Face hub."""
 
-from __future__ import annotations
-
 import json
 import re
 from functools import cached_property

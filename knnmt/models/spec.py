@@ -5,8 +5,6 @@ has no case for it: the query scale, the embedding scale, position offsets, inpu
 projections.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Literal
 

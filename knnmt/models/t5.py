@@ -1,7 +1,5 @@
 """T5, Flan-T5 and mT5: RMS norm, a relative position bias, and the task as a prefix."""
 
-from __future__ import annotations
-
 import math
 import re
 

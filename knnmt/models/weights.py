@@ -1,7 +1,5 @@
 """A transformers checkpoint's tensors, by name, as float32."""
 
-from __future__ import annotations
-
 import json
 import mmap
 import weakref

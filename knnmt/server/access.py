@@ -1,7 +1,5 @@
 """Who may do what."""
 
-from __future__ import annotations
-
 from enum import IntEnum
 from hmac import compare_digest
 from ipaddress import ip_address

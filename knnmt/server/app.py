@@ -1,7 +1,5 @@
 """The application: its routes, and what happens around every request."""
 
-from __future__ import annotations
-
 import logging
 import time
 import traceback

@@ -1,10 +1,8 @@
 """A request's fields, from JSON, a form or the query string."""
 
-from __future__ import annotations
-
 import asyncio
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import parse_qsl
 
 from pydantic import BaseModel, ValidationError
@@ -22,8 +20,6 @@ MULTIPART = "multipart/form-data"
 _UPLOAD_SECONDS = 60
 _DISCARD_SECONDS = 1
 _MOST_FORM_FIELDS = 10_000
-
-Fields = TypeVar("Fields", bound=BaseModel)
 
 
 async def read_fields(request: Request, limit: int) -> dict[str, Any]:
@@ -48,7 +44,7 @@ async def read_fields(request: Request, limit: int) -> dict[str, Any]:
     return fields | given
 
 
-def validate(model: type[Fields], fields: dict[str, Any]) -> Fields:
+def validate[Fields: BaseModel](model: type[Fields], fields: dict[str, Any]) -> Fields:
     """Clients send null or an empty string for a setting that they leave alone."""
     given = {
         name: value

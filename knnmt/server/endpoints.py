@@ -1,7 +1,5 @@
 """Turns a plain function into an endpoint: read, authorise, validate, queue, answer."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from inspect import getdoc, iscoroutinefunction
@@ -11,7 +9,7 @@ from fastapi import FastAPI, Request, Response
 from pydantic import BaseModel, ConfigDict, Field, create_model
 from pydantic_core import to_json
 
-from knnmt.options import Options
+from knnmt.options import Options, value_type
 from knnmt.server.access import Access, Right
 from knnmt.server.bodies import FORM, JSON, MULTIPART, read_fields, validate
 from knnmt.server.service import Service
@@ -29,12 +27,12 @@ class Body(BaseModel):
 
 
 def _option_fields() -> dict[str, Any]:
-    types, made = get_type_hints(Options), {}
+    made = {}
     for option in fields(Options):
-        kind, about = types[option.name], option.metadata
+        kind, about = option.type, option.metadata
         bounds: dict[str, Any] = {}
         if kind is not bool:
-            largest = _LARGEST_NUMBER if "float" in str(option.type) else about["high"]
+            largest = _LARGEST_NUMBER if value_type(option) is float else about["high"]
             high = min(about["high"], _CEILINGS.get(option.name, largest))
             bounds = {"ge": max(about["low"], -largest), "le": high}
         made[option.name] = kind, Field(option.default, description=about["help"], **bounds)

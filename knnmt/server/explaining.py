@@ -1,7 +1,5 @@
 """A translation's evidence, by token and by word."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 

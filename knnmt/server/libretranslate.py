@@ -1,11 +1,8 @@
 """LibreTranslate's API."""
 
-from __future__ import annotations
-
-from typing import Annotated, Literal, NotRequired
+from typing import Annotated, Literal, NotRequired, TypedDict
 
 from pydantic import ConfigDict, Field
-from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
 from knnmt.errors import InputError
 from knnmt.options import Options

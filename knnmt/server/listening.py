@@ -1,7 +1,5 @@
 """The socket, and running until told to stop."""
 
-from __future__ import annotations
-
 import logging
 import signal
 import socket

@@ -1,7 +1,5 @@
 """Cuts a request's text into segments to translate, and what stays as it is between them."""
 
-from __future__ import annotations
-
 import html
 import re
 from collections.abc import Callable, Iterator

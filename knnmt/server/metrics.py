@@ -1,7 +1,5 @@
 """Prometheus metrics. No label holds anything that a client chose."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 

@@ -1,7 +1,5 @@
 """Searching, adding and removing the memory's pairs."""
 
-from __future__ import annotations
-
 from datetime import UTC, datetime
 from itertools import islice
 

@@ -1,7 +1,5 @@
 """What all requests share."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace

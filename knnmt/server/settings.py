@@ -1,7 +1,5 @@
 """How a server is set up. It is checked before anything loads."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass, field
 

@@ -1,18 +1,13 @@
 """The queue. Each accepted request gets a thread, which mostly waits for the engine's batch."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from typing import TypeVar
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
 from knnmt.pending import Pending
-
-Result = TypeVar("Result")
 
 
 class Ticket:
@@ -43,7 +38,7 @@ class Queue:
         self._limit = limit
         self._threads = ThreadPoolExecutor(limit, "knnmt-request")
 
-    async def run(self, request: Request, work: Callable[[Ticket], Result]) -> Result:
+    async def run[Result](self, request: Request, work: Callable[[Ticket], Result]) -> Result:
         """`request`'s body must have been read, so that all it can still say is goodbye."""
         if self.length >= self._limit:
             message = f"The queue is full ({self._limit:,} requests). Try again shortly."

@@ -1,7 +1,5 @@
 """Upkeep on a thread of its own, so that the edit that makes it due does not wait for it."""
 
-from __future__ import annotations
-
 import logging
 import threading
 from collections.abc import Iterator

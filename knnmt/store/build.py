@@ -1,7 +1,5 @@
 """Building a store in its own `building` folder, from which one rename publishes it."""
 
-from __future__ import annotations
-
 import json
 import shutil
 import sqlite3
@@ -198,7 +196,7 @@ class Build:
     def holds(self, segment: str, entries: int) -> bool:
         try:
             columns = map_segment(self.site / segment)
-        except (OSError, ValueError, EOFError):
+        except OSError, ValueError, EOFError:
             return False
         names = entry_type(self.manifest).names or ()
         return all(len(columns.get(name, ())) >= entries for name in names)

@@ -5,8 +5,6 @@ a few of them not held out, which show that a very close match is right; and gen
 the store has nothing to offer.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple

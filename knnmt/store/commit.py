@@ -1,7 +1,5 @@
 """Publishing a new state of a store, and collecting the parts that no state needs."""
 
-from __future__ import annotations
-
 import shutil
 import sqlite3
 from collections.abc import Iterator

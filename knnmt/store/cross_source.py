@@ -1,7 +1,5 @@
 """A store serving another source language, as the paper's English-source stores do."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, NoReturn
 

@@ -1,7 +1,5 @@
 """The SQLite database: a store's only commit point."""
 
-from __future__ import annotations
-
 import json
 import sqlite3
 from collections.abc import Iterator
@@ -81,7 +79,9 @@ def row_checksum(values: object) -> int:
 def connect(folder: Path, mode: str = "rw") -> Iterator[sqlite3.Connection]:
     """A connection for one operation, so that none is shared by threads or crosses a fork."""
     uri = f"{(folder / DATABASE).as_uri()}?mode={mode}"
-    with closing(sqlite3.connect(uri, _BUSY_SECONDS, isolation_level=None, uri=True)) as database:
+    with closing(
+        sqlite3.connect(uri, timeout=_BUSY_SECONDS, isolation_level=None, uri=True)
+    ) as database:
         try:
             yield database
         except UnicodeDecodeError as error:  # SQLite's message quoted a broken schema

@@ -1,7 +1,5 @@
 """Adding and removing pairs. Each call is one transaction, and slow work comes before it."""
 
-from __future__ import annotations
-
 import sqlite3
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator

@@ -6,8 +6,6 @@ out: the one word of a correction that neither the store nor the model expected.
 but only near their keys, and only against the old term.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Container, Iterator, Sequence
 from itertools import pairwise

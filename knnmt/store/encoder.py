@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from itertools import groupby, islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -26,7 +26,7 @@ from knnmt.text import MAX_LINE_LENGTH, TextHandler
 if TYPE_CHECKING:
     from knnmt.store.calibration import HeldOut
 
-ModelLike: TypeAlias = str | os.PathLike[str] | Model | Engine
+type ModelLike = str | os.PathLike[str] | Model | Engine
 
 _TOKENIZED_AT_ONCE = 128
 
@@ -104,7 +104,7 @@ class Encoder:
         tokenizer = self.engine.model.tokenizer
         sources = tokenizer.encode_sources([source for pair in prepared for source, _ in pair])
         targets = tokenizer.encode_targets([target for pair in prepared for _, target in pair])
-        sentences = map(Sentence, sources, targets)
+        sentences = map(Sentence, sources, targets, strict=True)
         return [list(islice(sentences, len(pair))) for pair in prepared]
 
     def pieces(self, row: Row, stored: list[int]) -> list[str]:

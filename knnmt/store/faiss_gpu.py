@@ -1,7 +1,5 @@
 """Putting a Faiss index on the GPU, on the stream that the core orders its work with."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from knnmt.devices import cuda_module

@@ -3,8 +3,6 @@
 Locks are `flock`s on folders, so they need no files and die with their process.
 """
 
-from __future__ import annotations
-
 import fcntl
 import hashlib
 import mmap

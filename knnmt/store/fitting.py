@@ -1,7 +1,5 @@
 """Fits the mixing rule's network: one hidden layer, by Adam, in about a second."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Stores made from another toolkit's entries, which have no pairs."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager

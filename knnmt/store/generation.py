@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,7 +31,6 @@ from knnmt.store.segments import (
 if TYPE_CHECKING:
     from knnmt.distributed.shards import Holders
 
-Result = TypeVar("Result")
 Terms = dict[Emphasis, bytes]  # a packed entry for each
 
 _TERM_REACH = 3.0  # times the rule's scale
@@ -99,14 +98,14 @@ def open_shard(folder: Path, record: ShardRecord, columns: list[Columns] | None 
     return Shard([as_segment(segment) for segment in columns], index)
 
 
-def with_current_parts(folder: Path, attempt: Callable[[], Result]) -> Result:
+def with_current_parts[Result](folder: Path, attempt: Callable[[], Result]) -> Result:
     """Runs `attempt` again whenever it fails because re-indexing took its files away."""
     while True:
         with reading(folder) as (_, before):
             pass
         try:
             return attempt()
-        except (DamageError, DamagedStoreError, OSError, RuntimeError):  # Faiss raises the last
+        except DamageError, DamagedStoreError, OSError, RuntimeError:  # Faiss raises the last
             with reading(folder) as (_, after):
                 if after.parts == before.parts:
                     raise

@@ -3,8 +3,6 @@
 Nothing of it is saved, so a store is the same whichever device built it.
 """
 
-from __future__ import annotations
-
 import logging
 import threading
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Compacting a store and backing it up, while it is in use."""
 
-from __future__ import annotations
-
 import shutil
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """The Faiss index over a store's keys: choosing, training, saving, and attaching it to the core."""
 
-from __future__ import annotations
-
 import json
 import math
 import sys
@@ -179,7 +177,7 @@ def checked_handle(index: Any, parameters: Any) -> Any:
     # Not `search`, which loses its parameters once anyone imports faiss.contrib.torch_utils.
     with _faiss_threads(1):
         index.search_c(2, faiss.swig_ptr(queries), 4, *map(faiss.swig_ptr, expected), parameters)
-    if not all(map(np.array_equal, native.search(queries, 4), expected)):
+    if not all(map(np.array_equal, native.search(queries, 4), expected, strict=True)):
         raise RuntimeError("its results differ from Python's")
     return native
 

@@ -1,7 +1,5 @@
 """Looking into a store: its summary, its health, and where an entry came from."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple

@@ -4,8 +4,6 @@ A file that passes its check gets a stamp in the user's cache: its inode, size a
 writes to a file changes those, so only files without a matching stamp are read again.
 """
 
-from __future__ import annotations
-
 import sqlite3
 import time
 from collections import deque
@@ -42,7 +40,7 @@ def stamp(path: Path, checksum: str = "") -> None:
     name, state = _signature(path, checksum)
     try:
         (cache_folder("verified") / name).write_text(state)
-    except (OSError, InputError):
+    except OSError, InputError:
         _stamps[name] = state
 
 

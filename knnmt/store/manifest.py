@@ -1,7 +1,5 @@
 """The record that names one whole state of a store."""
 
-from __future__ import annotations
-
 import json
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple

@@ -5,8 +5,6 @@ maps only `OnDiskInvertedLists`, whose layout holds FastScan's blocks if each li
 whole blocks: its codes, then its ids.
 """
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 

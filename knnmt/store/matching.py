@@ -1,7 +1,5 @@
 """Which of a source's translations counts: exact matches, and what a correction replaces."""
 
-from __future__ import annotations
-
 import math
 import sqlite3
 import unicodedata

@@ -4,8 +4,6 @@ A folder is named `<use>-<content>`: hashes of the file names with the model's n
 files' bytes with the model's weights. New content for the same use supersedes the old.
 """
 
-from __future__ import annotations
-
 import os
 import shutil
 import time

@@ -1,7 +1,5 @@
 """Rebuilding a store from its pairs, however damaged the rest is."""
 
-from __future__ import annotations
-
 import logging
 import shutil
 import sqlite3

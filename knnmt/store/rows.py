@@ -1,7 +1,5 @@
 """A pair as the database holds it."""
 
-from __future__ import annotations
-
 import sqlite3
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -61,7 +59,7 @@ def text_key(text: str) -> bytes:
 def as_pair(item: Any) -> Pair:
     """Checks one item of a caller's pairs."""
     is_sequence = isinstance(item, tuple | list) and 2 <= len(item) <= len(Pair._fields)
-    if not is_sequence or not all(map(isinstance, item, _FIELD_TYPES)):
+    if not is_sequence or not all(map(isinstance, item, _FIELD_TYPES, strict=False)):
         raise InputError(f"Expected a Pair or a (source, target) of strings, got {item!r:.80}.")
     try:
         "".join(field for field in item if isinstance(field, str)).encode()

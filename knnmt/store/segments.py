@@ -3,8 +3,6 @@
 Entries in transit are NumPy records (`entry_type`).
 """
 
-from __future__ import annotations
-
 import mmap
 import sqlite3
 import threading

@@ -1,7 +1,5 @@
 """Making a shard: its segment, and the index over it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path

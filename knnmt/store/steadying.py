@@ -6,8 +6,6 @@ unlike those of translating. A linear map from these keys to the others learns t
 cannot learn the mistakes, so it gives a second estimate of each key. The store gets their mean.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 

@@ -6,8 +6,6 @@ most entries of frequent tokens, and those that the model gets right, unless the
 neighbour that would mislead it.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from itertools import islice, tee

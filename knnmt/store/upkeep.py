@@ -5,8 +5,6 @@ Each step works from a state that may be old by the time it commits, so it repla
 shards and tail rows that it started from.
 """
 
-from __future__ import annotations
-
 import sqlite3
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator

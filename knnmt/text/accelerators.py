@@ -1,7 +1,5 @@
 """Takes a menu accelerator (_Save, &File, Sa~ve) out of its word and puts it in a translation."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Byte-pair encoding with the codes files of fastBPE and subword-nmt."""
 
-from __future__ import annotations
-
 import heapq
 from collections.abc import Iterable
 from functools import lru_cache

@@ -4,8 +4,6 @@ One sentinel character takes the place of each such code. Splitting and masking 
 skeleton, where no full stop inside a URL and no space inside a tag can mislead them.
 """
 
-from __future__ import annotations
-
 import re
 import unicodedata
 from collections.abc import Iterable, Set

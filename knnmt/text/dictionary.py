@@ -1,7 +1,5 @@
 """fairseq's dict.txt, under the method names of fairseq's own `Dictionary`."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Collection, Iterable

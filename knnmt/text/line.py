@@ -1,7 +1,5 @@
 """A line of text as sentences to translate and what stands between them."""
 
-from __future__ import annotations
-
 import re
 from bisect import bisect_left
 from collections.abc import Iterator

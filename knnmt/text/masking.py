@@ -1,7 +1,5 @@
 """Shows the model a sentence with stand-ins for its codes."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """The Moses tokeniser, set up as fairseq sets it up."""
 
-from __future__ import annotations
-
 from functools import cached_property
 from types import ModuleType
 from typing import Any

@@ -1,7 +1,5 @@
 """Cuts and masks a stored pair so that it looks like the sentences that will be translated."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Sequence
 from itertools import accumulate

@@ -68,4 +68,4 @@ class Placer:
         start, whole = self._tokenizer.encode_sources(
             [self._source[:position], self._source + " ."]
         )
-        return sum(takewhile(bool, map(eq, start, whole)))
+        return sum(takewhile(bool, map(eq, start, whole, strict=False)))

@@ -1,7 +1,5 @@
 """Puts a sentence's codes into its translation, whatever the model made of their stand-ins."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple

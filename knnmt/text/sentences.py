@@ -1,7 +1,5 @@
 """Cuts a skeleton (see codes.py) into the stretches that the model translates one at a time."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 

@@ -1,7 +1,5 @@
 """What the search needs from a torch model."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple

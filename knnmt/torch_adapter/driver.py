@@ -1,7 +1,5 @@
 """Turns the engine's rows into an adapter's calls; csrc/bindings/host_model.cc calls this."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Finding a transformers model's keys, and catching them as it runs."""
 
-from __future__ import annotations
-
 import re
 import threading
 from typing import Any

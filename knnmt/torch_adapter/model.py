@@ -1,7 +1,5 @@
 """An adapter as a `Model`, which engines, stores and translators take like any other."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial

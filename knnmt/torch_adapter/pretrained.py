@@ -1,7 +1,5 @@
 """Any transformers encoder-decoder, through the adapter."""
 
-from __future__ import annotations
-
 import copy
 import inspect
 from contextlib import closing, suppress

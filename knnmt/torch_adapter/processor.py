@@ -1,7 +1,5 @@
 """kNN-MT inside transformers' own `generate`."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

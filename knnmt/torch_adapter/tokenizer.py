@@ -1,7 +1,5 @@
 """Any transformers tokenizer as a `Tokenizer`."""
 
-from __future__ import annotations
-
 import os
 import threading
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Batches of sentences of like length, and the noise on the encoder's input."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from knnmt.unsupervised.corpus import Ints

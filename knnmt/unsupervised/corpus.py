@@ -1,7 +1,5 @@
 """Sentences as ids, in one flat array."""
 
-from __future__ import annotations
-
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence

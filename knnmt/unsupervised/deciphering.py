@@ -5,8 +5,6 @@ those in the other, few dictionaries will do (Dou and Knight, 2012). Expectation
 one. It runs in both directions, and keeps what they agree on.
 """
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple

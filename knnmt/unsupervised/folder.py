@@ -1,7 +1,5 @@
 """A trained model's folder. Each file is replaced in one step; docs/unsupervised.md lists them."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, fields

@@ -4,8 +4,6 @@ PyTorch's own differentiates each step apart there. This one takes only the stat
 by step, and the weights' in one product at the end.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """Judges a model without references, by sending held-out text there and back."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from statistics import mean

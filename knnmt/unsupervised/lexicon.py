@@ -1,7 +1,5 @@
 """What is known of single words before training: their shared vectors and likely translations."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

@@ -4,8 +4,6 @@ It starts on the commonest words and their main dimensions, which are the most r
 both as the dictionary improves.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 

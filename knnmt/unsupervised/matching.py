@@ -1,7 +1,5 @@
 """Scores words of one language against another's, a block at a time."""
 
-from __future__ import annotations
-
 import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """A trained folder as a `Model`, in either direction."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace

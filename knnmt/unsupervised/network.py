@@ -4,8 +4,6 @@ A side is 0 or 1, for the first or the second language. Sentences are rows of id
 padded on the right.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 

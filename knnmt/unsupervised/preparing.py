@@ -1,7 +1,5 @@
 """From two languages' text to what the network trains on."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple

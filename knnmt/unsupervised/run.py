@@ -1,7 +1,5 @@
 """The training loop: its clock, checkpoints, and the choice of the best model."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Callable

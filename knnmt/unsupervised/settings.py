@@ -1,7 +1,5 @@
 """What a training run does: the paper's settings, or ones sized to the text and the time."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, replace
 from typing import Any

@@ -1,7 +1,5 @@
 """The stages before training, each from files to files."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 

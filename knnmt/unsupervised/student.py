@@ -1,7 +1,5 @@
 """Teacher and student (Chen et al., 2017): bridges a pair of languages through a third."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path

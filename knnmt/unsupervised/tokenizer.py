@@ -1,7 +1,5 @@
 """Text to a trained model's ids and back. Words that it does not know are copied."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise, product

@@ -1,7 +1,5 @@
 """One iteration of training: denoising, back-translation and real pairs, in each direction."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """From two languages' text to a model's folder."""
 
-from __future__ import annotations
-
 import json
 import logging
 import os

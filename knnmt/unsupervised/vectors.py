@@ -1,7 +1,5 @@
 """One language's word vectors: learned from its text, or read from a .vec file."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any

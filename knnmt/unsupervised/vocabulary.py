@@ -1,7 +1,5 @@
 """One language's words: how its text splits into them, and how each is usually written."""
 
-from __future__ import annotations
-
 import json
 import unicodedata
 from collections import Counter

@@ -1,7 +1,5 @@
 """fairseq Transformer checkpoints, loaded without fairseq or torch."""
 
-from __future__ import annotations
-
 import os
 from dataclasses import replace
 from pathlib import Path

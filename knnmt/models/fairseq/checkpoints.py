@@ -1,7 +1,5 @@
 """Checkpoint files, and the `Model` that they make with a task."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Works out what a model's folder holds, for callers who give nothing but its name."""
 
-from __future__ import annotations
-
 import os
 import re
 import warnings

@@ -1,7 +1,5 @@
 """A checkpoint's configuration as one flat dict, under the names of fairseq's flags."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from typing import Any

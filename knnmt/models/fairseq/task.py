@@ -1,7 +1,5 @@
 """What fairseq's translation tasks settle: the dictionaries and where language tokens go."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path

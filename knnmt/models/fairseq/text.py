@@ -1,7 +1,5 @@
 """A fairseq model's text: the tokeniser, then subwords, then the dictionary."""
 
-from __future__ import annotations
-
 import html
 import re
 from collections.abc import Sequence
@@ -30,7 +28,7 @@ class SentencePieces:
 
         try:
             self._processor = SentencePieceProcessor(model_file=str(path))
-        except (OSError, RuntimeError):
+        except OSError, RuntimeError:
             raise ModelError(f"{path} is missing or is not a SentencePiece model.") from None
 
     def encode(self, text: str) -> str:

@@ -1,7 +1,5 @@
 """A fairseq Transformer's state dict as a `TransformerSpec`."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """Stores of other kNN-MT toolkits: the paper's own code, knn-box and knn-transformers."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 from pathlib import Path

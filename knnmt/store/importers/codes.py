@@ -1,7 +1,5 @@
 """Another toolkit's Faiss index, for a store whose keys are gone."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 

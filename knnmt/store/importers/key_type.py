@@ -4,8 +4,6 @@ Two of the three states come straight out of a norm. Undo that norm's gain and b
 has a mean square of exactly 1; with another norm's, or another model's, it has not.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -3,8 +3,6 @@
 Their .npy files have no header: each is a bare dump of rows.
 """
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """FSMT's text: Moses tokens, split by BPE into pieces that mark the ends of words."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 

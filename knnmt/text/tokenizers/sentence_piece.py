@@ -1,7 +1,5 @@
 """Subwords from a SentencePiece model."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path

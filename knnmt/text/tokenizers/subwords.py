@@ -1,7 +1,5 @@
 """Text to a model's ids and back, over any subword vocabulary."""
 
-from __future__ import annotations
-
 import codecs
 import re
 import unicodedata

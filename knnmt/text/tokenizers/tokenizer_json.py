@@ -1,7 +1,5 @@
 """Subwords through the tokenizers library."""
 
-from __future__ import annotations
-
 import json
 import unicodedata
 from functools import cached_property
