@@ -10,7 +10,6 @@ from dataclasses import dataclass, is_dataclass
 from difflib import SequenceMatcher
 from functools import lru_cache
 from itertools import accumulate
-from os.path import commonprefix
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,6 +17,7 @@ import numpy as np
 from knnmt.errors import InputError
 from knnmt.options import Options
 from knnmt.requests import Force, Trace
+from knnmt.text.placement import common_prefix_length
 
 if TYPE_CHECKING:
     from knnmt.engine import Engine
@@ -238,7 +238,7 @@ def _differences(seen: str, text: str) -> list[Difference]:
             found.append((kind, a, b, c, d))
             continue
         # difflib prefers the earliest match, and would find the 1 of "%R1" in the X1 of "X1 1".
-        ending = len(commonprefix([seen[a:b][::-1], text[c:d][::-1]]))  # noqa: RUF071
+        ending = common_prefix_length(seen[a:b][::-1], text[c:d][::-1])
         found += _compare(seen[a : b - ending], text[c : d - ending], a, c)
         found += [("equal", b - ending, b, d - ending, d)] if ending else []
     return found

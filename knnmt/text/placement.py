@@ -23,6 +23,10 @@ _SPACE = re.compile(r" |(?<=[\u3000-\u9fff])(?=.)")
 _LENGTH_WEIGHT = 4  # pieces of attention that a whole sentence of distance outweighs; measured
 
 
+def common_prefix_length(first: Sequence[object], second: Sequence[object]) -> int:
+    return sum(takewhile(bool, map(eq, first, second, strict=False)))
+
+
 class Placer:
     def __init__(
         self,
@@ -68,4 +72,4 @@ class Placer:
         start, whole = self._tokenizer.encode_sources(
             [self._source[:position], self._source + " ."]
         )
-        return sum(takewhile(bool, map(eq, start, whole, strict=False)))
+        return common_prefix_length(start, whole)

@@ -1,10 +1,11 @@
 """Any transformers tokenizer as a `Tokenizer`."""
 
-import os
 import threading
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
+
+from knnmt.text.placement import common_prefix_length
 
 
 class TransformersTokenizer:
@@ -41,8 +42,7 @@ class TransformersTokenizer:
         """What each token adds to the decoded text. A split character goes to its last token."""
         whole, pieces, done = self.decode(ids), [], 0
         for count in range(1, len(ids) + 1):
-            agreed = os.path.commonprefix([self.decode(ids[:count]), whole])  # noqa: RUF071
-            end = max(done, len(agreed))
+            end = max(done, common_prefix_length(self.decode(ids[:count]), whole))
             pieces.append(whole[done:end])
             done = end
         return pieces
