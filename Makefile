@@ -104,8 +104,9 @@ $(VENV)/.installed: $(PROJECT) $(NATIVE) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
-# By name, pip adds the extras to what is installed, and does not compile it again.
+# By name, pip adds the extras to what is installed, and does not compile it again. Most of
+# their modules are never imported, so bytecode is left until one is.
 $(VENV)/.developing: $(VENV)/.installed
-	$(BIN)/python -m pip install --quiet "$(TORCH)"
-	$(BIN)/python -m pip install --quiet "knnmt[test,lint]" "setuptools>=77" pybind11 cmake ninja
+	$(BIN)/python -m pip install --quiet --no-compile "$(TORCH)"
+	$(BIN)/python -m pip install --quiet --no-compile "knnmt[test,lint]" "setuptools>=77" pybind11 cmake ninja
 	touch $@

@@ -186,7 +186,9 @@ def _queries(generation: Generation, model_probs: Floats) -> Queries:
             distances /= np.float32(memory.rule.scale)
             distances[found == rows[:, None]] = np.inf
             neighbors[rows] = np.maximum(found, 0)
-            votes[rows] = _vote(distances) * np.where(tokens == values[rows, None], 1, -1)
+            agrees = tokens == values[rows, None]
+            signs = np.where(agrees, 1, -1)
+            votes[rows] = _vote(distances) * signs
             distances[(pairs[found] == pairs[rows, None]) & (pairs[found] != NO_PAIR)] = np.inf
             nearest = np.minimum(distances.min(axis=1), _FARTHEST)
             own_votes[rows] = _vote(nearest * _OWN_DISTANCE_SHARE)

@@ -209,7 +209,8 @@ class Upkeep:
         def live(shards: list[ShardRecord], *more: Entries) -> Iterator[Entries]:
             segments = [part for shard in shards for part in shard.segments]
             for entries in chain(self._entries(entry_type(manifest), segments), more):
-                entries = entries[~is_masked[entries["pairs"]]]
+                pairs = entries["pairs"]
+                entries = entries[~is_masked[pairs]]
                 yield entries[keep(entries)] if keep and len(entries) else entries
 
         with new_parts(self.folder) as parts:
