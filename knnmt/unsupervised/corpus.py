@@ -2,7 +2,7 @@
 
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 
@@ -13,6 +13,8 @@ from knnmt.text.tokenizers.subwords import require_characters
 from knnmt.unsupervised.vocabulary import EOS, PAD, RARE, Vocabulary, fold, learn_vocabulary, split
 
 Ints = NDArray[np.int64]
+
+_SENTENCES_AT_ONCE = 200_000
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,11 @@ class Corpus:
         shifts = np.repeat(self.starts[places] - starts[:-1], lengths)
         shifts += np.arange(len(shifts))
         return Corpus(self.ids[shifts], starts)
+
+    def parts(self, places: Ints) -> Iterator[Corpus]:
+        """These sentences, few enough at a time to bound the memory of working on them."""
+        for first in range(0, len(places), _SENTENCES_AT_ONCE):
+            yield self.take(places[first : first + _SENTENCES_AT_ONCE])
 
     def padded(self, places: Ints) -> Ints:
         """[sentences, longest + 1]: each one's ids, then EOS, then padding."""

@@ -16,12 +16,11 @@ from knnmt.unsupervised.vocabulary import SPECIALS, Vocabulary
 _WINDOW, _NEGATIVES, _EPOCHS = 10, 10, 10
 _STRETCH, _SHARED_NEGATIVES = 32, 32
 _STRETCHES_IN_A_STEP = 16
-_SENTENCES_AT_ONCE = 200_000
 _RATE = 0.05
 
 
 class _Table:
-    """Vectors under Adagrad. Plain SGD diverges when a step sums a common word's many updates."""
+    """Vectors under Adagrad, which damps a step that sums a common word's many updates."""
 
     def __init__(self, rows: Tensor) -> None:
         self.rows, self._squares = rows, torch.full((len(rows),), 1e-10)
@@ -73,9 +72,7 @@ def _steps(
     rarity = np.divide(threshold, shares, out=np.zeros_like(shares), where=shares > 0)
     kept_share = np.sqrt(rarity) + rarity
     for _ in range(_EPOCHS):
-        order = random.permutation(len(corpus))
-        for first in range(0, len(order), _SENTENCES_AT_ONCE):
-            part = corpus.take(order[first : first + _SENTENCES_AT_ONCE])
+        for part in corpus.parts(random.permutation(len(corpus))):
             sentences = np.repeat(np.arange(1, len(part) + 1), part.lengths)
             kept = random.random(len(part.ids)) < kept_share[part.ids]
             both = torch.from_numpy(np.stack([part.ids[kept], sentences[kept]]))

@@ -17,7 +17,6 @@ from knnmt.unsupervised.settings import Settings
 from knnmt.unsupervised.skip_gram import skip_gram
 from knnmt.unsupervised.vocabulary import EOS, GLUE, SPECIALS, START, Vocabulary, fold
 
-_SENTENCES_AT_ONCE = 200_000
 _WINDOW = 1, 2 / 3, 1 / 3  # the weight of a neighbour at each distance
 _REORDERED = 0.3  # and on its other side, where the other language may put it
 
@@ -41,8 +40,7 @@ def require_one_width(first: Vectors, second: Vectors) -> int:
 def neighbor_counts(corpus: Corpus, size: int, weights: Sequence[float]) -> Any:
     """[size, size], sparse: how often a word comes before another. START and EOS count too."""
     total = sparse.csr_array((size, size), dtype=np.float32)
-    for first in range(0, len(corpus), _SENTENCES_AT_ONCE):
-        part = corpus.take(np.arange(first, min(first + _SENTENCES_AT_ONCE, len(corpus))))
+    for part in corpus.parts(np.arange(len(corpus))):
         edges = np.stack([part.starts[:-1], part.starts[1:]], 1).ravel()
         ids = np.insert(part.ids, edges, np.tile([START, EOS], len(part)))
         sentences = np.cumsum(ids == START)
