@@ -33,8 +33,11 @@ demo: install
 install: $(VENV)/.installed
 
 # The tests expect "auto" to mean the CPU. `make gpu-check` runs those for a GPU.
+# Two workers share the cores, so idle threads must not spin, and each takes whole files, whose
+# tests share slow fixtures. TESTS="-n 0" runs in one process, for a debugger.
 test: $(VENV)/.developing
-	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest $(TESTS)
+	CUDA_VISIBLE_DEVICES= OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 \
+		$(BIN)/python -m pytest -n 2 --dist loadfile $(TESTS)
 
 lint: $(VENV)/.developing
 	$(BIN)/ruff check .
