@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
-from random_transformer import forward, random_ids, random_model
+from random_transformer import forward, log_softmax, random_ids, random_model
 
 from knnmt import _core
 from knnmt.engine import Engine, Force, Search
@@ -123,7 +123,7 @@ def test_a_screen_that_is_the_layer_itself_keeps_the_best_token(name):
     output = model.members[0].output
     screened = Engine(model, device="cpu", precision="float32", threads=1)
     identity = Linear(np.eye(model.key_width, dtype=np.float32))
-    screened._screen = _core.screen(identity, output, 9.0, output)
+    screened._screen = _core.screen(identity, output, output, [9.0], 0, False)
     source = random_ids(np.random.default_rng(2), model, 12)
     options = Options(beam=1, max_length=20, no_repeat_ngram=2)
     ((found,),) = screened.run([Search(source, options, prefix=[7, 8])])
@@ -138,3 +138,24 @@ def test_a_screen_that_is_the_layer_itself_keeps_the_best_token(name):
         repeats = [b for a, b in pairwise(history[: step + 1]) if a == history[step]]
         allowed = np.delete(log_probs[step], [1, *repeats])
         assert log_probs[step, found.tokens[step]] > allowed.max() - 0.1
+
+
+@pytest.mark.parametrize("temperature", [0.7, 1, 1.6])
+@pytest.mark.parametrize("vocabulary", [131, 9001])
+def test_a_screen_counts_the_tokens_that_it_leaves_out(vocabulary, temperature):
+    model = random_model(vocabulary=vocabulary)
+    output = model.members[0].output
+    output.weight[::3] += 0.2  # so that a sample of the rows has another mean
+    identity = Linear(np.eye(model.key_width, dtype=np.float32))
+    centred = Linear(output.weight - output.weight.mean(0), output.bias)
+    source = random_ids(np.random.default_rng(2), model, 12)
+
+    def error(counts_rest):
+        engine = Engine(model, device="cpu", precision="float32", threads=1)
+        engine._screen = _core.screen(identity, centred, output, [9.0, 3.0, 0.5], 5, counts_rest)
+        options = Options(beam=1, max_length=20, temperature=temperature)
+        ((found,),) = engine.run([Search(source, options)])
+        log_probs = log_softmax(forward(model, source, found.tokens)["log_probs"] / temperature)
+        return np.abs(log_probs[range(len(found.tokens)), found.tokens] - found.token_scores).max()
+
+    assert error(counts_rest=True) < 0.08 < 1 < error(counts_rest=False)

@@ -143,10 +143,11 @@ void bind_model(py::module_& module) {
   });
   module.def("transformer", load_transformer, "The model, and the arrays that it borrows.");
   py::class_<Screen>(module, "Screen");
-  module.def("screen", [](py::handle down, py::handle up, float margin, py::handle output) {
+  module.def("screen", [](py::handle down, py::handle up, py::handle output,
+                          std::vector<float> margins, int most_tokens, bool counts_rest) {
     SpecReader read;
-    return std::make_unique<Screen>(read.linear(down), read.linear(up), margin,
-                                    read.linear(output));
+    return std::make_unique<Screen>(read.linear(down), read.linear(up), read.linear(output),
+                                    Screen::Settings{margins, most_tokens, counts_rest});
   });
   module.def("ensemble", make_ensemble);
 }

@@ -7,8 +7,8 @@ namespace knnmt::cpu {
 Distribution::Distribution(const float* logits, int vocabulary, float temperature,
                            const MixingRule& rule, const float* all_distances,
                            const int32_t* all_tokens, MixingState& state, bool normalized,
-                           const int32_t* listed)
-    : logits_(logits), listed_(listed), vocabulary_(vocabulary), scale_(1 / temperature) {
+                           Listed listed)
+    : logits_(logits), listed_(listed.tokens), vocabulary_(vocabulary), scale_(1 / temperature) {
   thread_local HostScratch<float> scratch;
   float* maxima = scratch.reserve(vocabulary / kBlock + 1);
   const float top = kernels().block_maxima(logits, vocabulary, maxima);
@@ -16,6 +16,7 @@ Distribution::Distribution(const float* logits, int vocabulary, float temperatur
   log_total_ =
       normalized ? 0
                  : top * scale_ + logf(kernels().sum_exp(logits, vocabulary, maxima, top, scale_));
+  if (listed.tokens) log_total_ = log_add(log_total_, listed.log_rest);
 
   float distances[kMaxNeighbors];
   int32_t tokens[kMaxNeighbors];

@@ -7,14 +7,20 @@
 
 namespace knnmt::cpu {
 
+// The tokens that a row has logits for, in ascending order, when that is not all of them.
+struct Listed {
+  const int32_t* tokens = nullptr;
+  float log_rest = -kInfinity;  // the others' part of the softmax's denominator
+};
+
 class Distribution {
  public:
   // Reads `rule.k` neighbours, of which those with a negative token are missing. The fixed rule
   // takes them in any order. Only one of these may be alive on a thread at a time. With `listed`,
-  // the logits are of those tokens alone, in ascending order, and `vocabulary` counts them.
+  // `vocabulary` counts its tokens.
   Distribution(const float* logits, int vocabulary, float temperature, const MixingRule& rule,
                const float* distances, const int32_t* tokens, MixingState& state,
-               bool normalized = false, const int32_t* listed = nullptr);
+               bool normalized = false, Listed listed = {});
 
   float model_log_prob(int token) const {
     const int place = place_of(token);

@@ -73,6 +73,9 @@ struct Kernels {
   float (*block_maxima)(const float* values, int count, float* maxima);
   // The sum of exp((value - largest) * scale).
   float (*sum_exp)(const float* values, int count, const float* maxima, float largest, float scale);
+  // The same, with each term good to 4%, and as often too large as too small.
+  float (*rough_sum_exp)(const float* values, int count, float largest, float scale);
+  int (*count_above)(const float* values, int count, float bar);
   // Lists the values that reach `bar`, in order, and returns how many. Needs kBlock spare places.
   int (*list_above)(const float* values, int count, const float* maxima, float bar, int32_t* found);
   // output = value * scale + shift

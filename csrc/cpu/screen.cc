@@ -1,6 +1,7 @@
 #include "cpu/screen.h"
 
 #include <limits>
+#include <numeric>
 
 #include "cpu/best.h"
 #include "cpu/select.h"
@@ -15,22 +16,26 @@ constexpr int kRowsAtOnce = 24;
 
 }  // namespace
 
-Screen::Screen(const LinearView& down, const LinearView& up, float margin, const LinearView& output)
+Screen::Screen(const LinearView& down, const LinearView& up, const LinearView& output,
+               Settings settings)
     : down_({&down, 1}, cpu::Precision::kFloat32),
       up_({&up, 1}, cpu::Precision::kInt8),
-      margin_(margin),
+      settings_(std::move(settings)),
       balance_(output),
       rows_(cpu::allocate(size_t(output.outputs) * output.inputs)),
       scales_(output.outputs),
-      bias_(output.outputs) {
+      bias_(output.outputs),
+      mean_row_(output.inputs) {
   if (down.outputs != up.inputs || down.inputs != output.inputs || up.outputs != output.outputs)
     throw std::invalid_argument("expected a screen of the output layer's shape");
+  if (settings_.margins.empty()) throw std::invalid_argument("expected a margin");
   std::vector<float> level(width());
   for (size_t token = 0; token < scales_.size(); ++token) {
     balance_.level_weights(output.weight + token * width(), level.data());
     scales_[token] = kernels().quantize_signed(level.data(), width(),
                                                static_cast<int8_t*>(rows_.get()) + token * width());
     bias_[token] = output.bias ? output.bias[token] : 0;
+    for (int i = 0; i < width(); ++i) mean_row_[i] += level[i] / output.outputs;
   }
 }
 
@@ -50,8 +55,7 @@ void Screen::select(const SelectOp& op, const float* states, cpu::Helpers helper
   }
 }
 
-void Screen::select_row(const SelectOp& op, int row, const float* state,
-                        const float* estimates) const {
+void Screen::select_row(const SelectOp& op, int row, const float* state, float* estimates) const {
   thread_local cpu::HostScratch<float> scratch;
   thread_local cpu::HostScratch<int32_t> token_scratch;
   const cpu::Kernels& simd = kernels();
@@ -66,8 +70,14 @@ void Screen::select_row(const SelectOp& op, int row, const float* state,
   cpu::BestList::empty(&best, 1).scan(estimates, vocabulary(), values, [&](int token) {
     return token != beam.rules.unk && !is_banned(beam, op.rows.data[row].hypothesis, token);
   });
-  const float bar = std::max(best.log_prob - margin_ * std::max(1.f, beam.rules.temperature),
-                             std::numeric_limits<float>::lowest());
+  float bar = 0;
+  for (const float margin : settings_.margins) {
+    bar = std::max(best.log_prob - margin * std::max(1.f, beam.rules.temperature),
+                   std::numeric_limits<float>::lowest());
+    if (margin == settings_.margins.back() ||
+        simd.count_above(estimates, vocabulary(), bar) <= settings_.most_tokens)
+      break;
+  }
   int count = simd.list_above(estimates, vocabulary(), values, bar, tokens);
   const auto include = [&](int32_t token) {
     int32_t* place = std::lower_bound(tokens, tokens + count, token);
@@ -81,9 +91,17 @@ void Screen::select_row(const SelectOp& op, int row, const float* state,
   for (int i = 0; i < beam.rule.k; ++i) include(op.neighbors.from_row(row).tokens[i]);
 
   balance_.scale_inputs(state, query);
+  cpu::Listed listed{tokens};
+  if (settings_.counts_rest) {
+    for (int i = 0; i < count; ++i) estimates[tokens[i]] = -kInfinity;
+    const float scale = 1 / op.rows.data[row].temperature;
+    const float shared = std::transform_reduce(query, query + width(), mean_row_.begin(), 0.f);
+    listed.log_rest =
+        (bar + shared) * scale + logf(simd.rough_sum_exp(estimates, vocabulary(), bar, scale));
+  }
   simd.dot_rows(query, static_cast<const int8_t*>(rows_.get()), width(), tokens, count, values);
   for (int i = 0; i < count; ++i) values[i] = values[i] * scales_[tokens[i]] + bias_[tokens[i]];
-  cpu::select_row(op, row, values, count, tokens);
+  cpu::select_row(op, row, values, count, listed);
 }
 
 }  // namespace knnmt

@@ -10,8 +10,15 @@ namespace knnmt {
 
 class Screen {
  public:
-  // estimate = up(down(state)), for the layer `output`.
-  Screen(const LinearView& down, const LinearView& up, float margin, const LinearView& output);
+  struct Settings {
+    // In nats, falling. A row takes the first that leaves it at most `most_tokens`, or the last.
+    std::vector<float> margins;
+    int most_tokens;
+    bool counts_rest;  // whether the other tokens' estimates stay in the softmax's denominator
+  };
+
+  // up(down(state)) estimates the logits of `output`, less what its mean row of weights gives.
+  Screen(const LinearView& down, const LinearView& up, const LinearView& output, Settings settings);
 
   // Selects as `Stream::select` does, with `states` [rows, width] in place of `op.logits`.
   void select(const SelectOp& op, const float* states, cpu::Helpers helpers) const;
@@ -20,13 +27,13 @@ class Screen {
   int vocabulary() const { return up_.outputs; }
 
  private:
-  void select_row(const SelectOp& op, int row, const float* state, const float* estimates) const;
+  void select_row(const SelectOp& op, int row, const float* state, float* estimates) const;
 
   cpu::PackedMatrix down_, up_;
-  float margin_;
+  Settings settings_;
   cpu::ColumnBalance balance_;
   Buffer rows_;  // the balanced output layer as int8 [vocabulary, width]
-  std::vector<float> scales_, bias_;
+  std::vector<float> scales_, bias_, mean_row_;
 };
 
 }  // namespace knnmt

@@ -23,7 +23,7 @@ void rank_tokens(const Distribution& distribution, const Beam& beam, int hypothe
 
 }  // namespace
 
-void select_row(const SelectOp& op, int index, float* logits, int count, const int32_t* listed) {
+void select_row(const SelectOp& op, int index, float* logits, int count, Listed listed) {
   const Row& row = op.rows.data[index];
   const Beam& beam = *row.beam;
   const Neighbors neighbors = op.neighbors.from_row(index);

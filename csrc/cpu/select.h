@@ -2,13 +2,13 @@
 #pragma once
 
 #include "backend/ops.h"
+#include "cpu/distribution.h"
 
 namespace knnmt::cpu {
 
 // `logits` stand in for the row's of `op`. They may be of the `count` tokens in `listed` alone,
 // except when sampling.
-void select_row(const SelectOp& op, int row, float* logits, int count,
-                const int32_t* listed = nullptr);
+void select_row(const SelectOp& op, int row, float* logits, int count, Listed listed = {});
 void average_row(const AverageOp& op, int row);
 
 }  // namespace knnmt::cpu

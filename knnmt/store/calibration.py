@@ -15,13 +15,14 @@ from knnmt.domain import Domain
 from knnmt.engine import Engine, Force
 from knnmt.memory import Memory, Shard
 from knnmt.models.languages import primary
-from knnmt.probes import LANGUAGE, probe_keys, probe_pairs
+from knnmt.probes import probe_keys, probe_pairs
 from knnmt.rule import Rule
 from knnmt.store.fitting import Examples, fit
 
 CALIBRATION_PAIRS = 800
 
 _NEIGHBORS = 16
+_PROBE_LANGUAGE = "en"  # whatever the source: probes in its own language gave no better rule
 _FEWEST_TOKENS = 3000  # held out; with fewer, the cautious rule does better than a fitted one
 _HELD_OUT_PER_EXACT_MATCH = 25
 # How much a token of general text counts against the neighbours, beside one of the store's own. One
@@ -57,7 +58,7 @@ def calibrate(
     engine: Engine, shards: Sequence[Shard], removed: ArrayLike, held_out: Sequence[HeldOut]
 ) -> Rule:
     # From the model alone, so that a store of any size, even of none, gets the same.
-    variance = float(probe_keys(engine, _SCALE_SENTENCES).var(axis=0).sum())
+    variance = float(probe_keys(engine, _PROBE_LANGUAGE, _SCALE_SENTENCES).var(axis=0).sum())
     rule = cautious_rule(max(variance * _SCALE_SHARE, 1e-12))
     if sum(len(each.target) for each in held_out) < _FEWEST_TOKENS:
         return rule
@@ -69,13 +70,13 @@ def calibrate(
 
     matched = [each._replace(exclude=()) for each in held_out[::_HELD_OUT_PER_EXACT_MATCH]]
     near = examples([*held_out, *matched])
-    probes = [HeldOut(*pair, exclude=()) for pair in probe_pairs(engine)]
+    probes = [HeldOut(*pair, exclude=()) for pair in probe_pairs(engine, _PROBE_LANGUAGE)]
     far = examples(probes)
     if len(near.features) < _FEWEST_TOKENS or not len(far.features):
         return rule
     synthetic = sum(each.synthetic for each in held_out) / len(held_out)
     careful = _shifted(fit(rule, near, far, _FAR_WEIGHT), 0, synthetic)
-    if primary(engine.model.source) != LANGUAGE:  # any of its text would look unlike the probes
+    if primary(engine.model.source) != _PROBE_LANGUAGE:  # all its text is unlike the probes
         return careful
     domain = Domain.fit(*([each.source for each in pairs] for pairs in (held_out, probes)))
     bold = _shifted(fit(rule, near, far, _FAR_WEIGHT_WITHIN), _BOLDNESS, synthetic)

@@ -144,6 +144,23 @@ float sum_exp(const float* values, int count, const float* maxima, float top, fl
   return sum((sums[0] + sums[1]) + (sums[2] + sums[3]));
 }
 
+// A float's bits are nearly its logarithm to base 2, in fixed point. The 0.0575 centres the error.
+float rough_sum_exp(const float* values, int count, float top, float scale) {
+  constexpr float kOne = 1 << 23;
+  return accumulate(count, [&](int i, int n, Floats total) {
+    const Floats below = load(values + i, n, kLowest) - top;
+    const Floats bits =
+        fma(below, splat(scale * 1.44269504f * kOne), splat((127 - 0.0575f) * kOne));
+    return total + Floats(truncate(max(bits, splat(kOne))));
+  });
+}
+
+int count_above(const float* values, int count, float bar) {
+  return accumulate(count, [&](int i, int n, Floats total) {
+    return total + (load(values + i, n, kLowest) >= splat(bar) ? splat(1) : Floats{});
+  });
+}
+
 int list_above(const float* values, int count, const float* maxima, float bar, int32_t* found) {
   int32_t* next = found;
   for (int first = 0; first < count; first += kBlock) {
