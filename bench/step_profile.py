@@ -22,7 +22,7 @@ PARTS = {  # the first whose pattern is in a sample's library or function
     "attention and its caches": r"attend|store_halves",
     "the index": r"faiss|Finder",
     "re-ranking neighbours": r"distance_|Memory::|Hit",
-    "choosing tokens": r"Screen|dot_rows|block_maxima|list_above|rank_tokens|Distribution|sum_exp",
+    "choosing tokens": r"Screen|dot_rows|block_maxima|_above|rank_tokens|Distribution|sum_exp",
     "the rest of the core": r"/_core\.",
     "Python, tokenising and the C library": "",
 }

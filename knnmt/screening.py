@@ -19,7 +19,7 @@ from knnmt.models.languages import primary
 from knnmt.models.model import Model
 from knnmt.models.spec import Floats, Linear, TransformerSpec
 
-_VERSION = 3  # of the fit, in the cached file's name
+_VERSION = 4  # of the fit, in the cached file's name
 _SMALLEST_LAYER = 1 << 22  # weights; a smaller one is cheap as it is
 _RANK_SHARE = 4
 _SHRINKAGE = 0.05  # toward equal variance, for text unlike the probes
@@ -39,10 +39,8 @@ def load_screen(model: Model, threads: int) -> Any:
     """None for a model that cannot be screened, or not to advantage."""
     spec = model.members[0]
     alone = len(model.members) == 1 and isinstance(spec, TransformerSpec)
-    if (
-        not (alone and primary(model.source) in probes.LANGUAGES)
-        or spec.output.weight.size < _SMALLEST_LAYER
-    ):
+    has_probes = primary(model.source) in probes.LANGUAGES
+    if not (alone and has_probes) or spec.output.weight.size < _SMALLEST_LAYER:
         return None
     fitted = _cached_fit(model, threads)
     if not fitted:
@@ -133,8 +131,9 @@ def _cached_fit(model: Model, threads: int) -> dict[str, Any]:
         np.load(cache_folder("screens") / name) as saved,
     ):
         return dict(saved)
+    text = probes.with_marks(probes.sentences(primary(model.source)))
     with closing(Engine(model, device="cpu", threads=threads, key="final")) as engine:
-        states = probes.probe_keys(engine, primary(model.source))
+        states = probes.probe_keys(engine, text)
     fitted = fit_screen(model.members[0].output, states)
     with suppress(OSError, InputError):  # without a cache, it is fitted each time
         folder = cache_folder("screens")

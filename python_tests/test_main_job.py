@@ -1,6 +1,7 @@
 """t5-small with a store of real pairs, against transformers and the reference."""
 
 import lzma
+import re
 from itertools import islice
 
 import faiss
@@ -90,6 +91,12 @@ def test_screened_scores_are_close_to_the_full_layer_s(t5_small):
     for source, (best,) in zip(sources, engine.run(map(Search, sources)), strict=True):
         (trace,) = engine.run([Force(source, best.tokens, scores=True)])
         assert 0 < np.abs(trace.log_probs - best.token_scores).mean() < 0.05
+
+
+def test_the_screen_lets_a_quotation_close(t5_small):
+    lines = ['The company said it was "very disappointed".', 'It speaks of a "lost generation".']
+    for output in Translator(t5_small, device="cpu").translate(lines, beam=1):
+        assert re.search(r'"\w+ \w+"', output)
 
 
 def test_a_calibrated_store_helps_its_domain_and_spares_other_text(t5_small, shared_data, tmp_path):

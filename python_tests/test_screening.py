@@ -1,7 +1,6 @@
 """Fitting the screen, on output layers whose distributions are known."""
 
 from dataclasses import replace
-from importlib.resources import files
 
 import numpy as np
 import pytest
@@ -10,6 +9,7 @@ from random_transformer import log_softmax
 from knnmt import probes, screening
 from knnmt.models import load_model
 from knnmt.models.spec import Linear
+from knnmt.probes import sentences
 
 WIDTH, VOCABULARY, USUAL = 32, 6000, 100
 
@@ -60,11 +60,16 @@ def test_a_screen_is_fitted_on_the_source_s_language_or_not_at_all(
     monkeypatch.setattr(model.tokenizer, "encode_sources", lambda t: encode(read.extend(t) or t))
     monkeypatch.setattr(screening, "_SMALLEST_LAYER", 0)
     screening.load_screen(model, threads=1)
-    assert read == (sentences(language) if language else [])
+    assert read == (probes.with_marks(sentences(language)) if language else [])
 
 
-def sentences(language):
-    return files(probes).joinpath(f"{language}.txt").read_text("utf-8").splitlines()
+@pytest.mark.parametrize("language", sorted(probes.LANGUAGES))
+def test_marks_are_all_that_half_of_the_probes_gain(language):
+    plain = sentences(language)
+    marked = probes.with_marks(plain)
+    assert sum(map(str.__ne__, plain, marked, strict=True)) == len(plain) // 2
+    unmark = str.maketrans("", "", '"()')
+    assert "\n".join(marked).translate(unmark) == "\n".join(plain).translate(unmark)
 
 
 def test_every_language_has_as_many_probes_as_english_and_shares_none():

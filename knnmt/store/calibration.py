@@ -15,7 +15,7 @@ from knnmt.domain import Domain
 from knnmt.engine import Engine, Force
 from knnmt.memory import Memory, Shard
 from knnmt.models.languages import primary
-from knnmt.probes import probe_keys, probe_pairs
+from knnmt.probes import probe_keys, probe_pairs, sentences
 from knnmt.rule import Rule
 from knnmt.store.fitting import Examples, fit
 
@@ -57,8 +57,9 @@ class HeldOut(NamedTuple):
 def calibrate(
     engine: Engine, shards: Sequence[Shard], removed: ArrayLike, held_out: Sequence[HeldOut]
 ) -> Rule:
+    general = sentences(_PROBE_LANGUAGE)
     # From the model alone, so that a store of any size, even of none, gets the same.
-    variance = float(probe_keys(engine, _PROBE_LANGUAGE, _SCALE_SENTENCES).var(axis=0).sum())
+    variance = float(probe_keys(engine, general[:_SCALE_SENTENCES]).var(axis=0).sum())
     rule = cautious_rule(max(variance * _SCALE_SHARE, 1e-12))
     if sum(len(each.target) for each in held_out) < _FEWEST_TOKENS:
         return rule
@@ -70,7 +71,7 @@ def calibrate(
 
     matched = [each._replace(exclude=()) for each in held_out[::_HELD_OUT_PER_EXACT_MATCH]]
     near = examples([*held_out, *matched])
-    probes = [HeldOut(*pair, exclude=()) for pair in probe_pairs(engine, _PROBE_LANGUAGE)]
+    probes = [HeldOut(*pair, exclude=()) for pair in probe_pairs(engine, general)]
     far = examples(probes)
     if len(near.features) < _FEWEST_TOKENS or not len(far.features):
         return rule
