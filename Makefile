@@ -19,7 +19,7 @@ COPIED := $(PROJECT) README.md LICENSE csrc knnmt bench docs examples python_tes
 
 # `make gpu-check` has an environment of its own, because faiss-gpu and faiss-cpu cannot share one.
 GPU_VENV ?= .venv-gpu
-# Under compute-sanitizer, a search does not finish while Python's lock is held.
+# Under compute-sanitizer, the test that holds Python's lock during a search fails or hangs.
 SANITIZED_GPU_TESTS = $(GPU_PYTHON) -m pytest -k "cuda and not real_weights and not never_waits" \
 	$(addprefix python_tests/test_,ops.py cuda_engine.py cuda_retrieval.py)
 
