@@ -7,7 +7,6 @@ import pytest
 from random_transformer import log_softmax
 
 from knnmt import probes, screening
-from knnmt.models import load_model
 from knnmt.models.spec import Linear
 from knnmt.probes import sentences
 
@@ -53,9 +52,9 @@ def test_states_that_vary_in_every_direction_get_no_screen():
 
 @pytest.mark.parametrize(("source", "language"), [("de-AT", "de"), ("fra", "fr"), ("fi", None)])
 def test_a_screen_is_fitted_on_the_source_s_language_or_not_at_all(
-    tiny_t5, monkeypatch, source, language
+    tiny_model, monkeypatch, source, language
 ):
-    model = replace(load_model(tiny_t5, "en", "de"), source=source)
+    model = replace(tiny_model, source=source)
     encode, read = model.tokenizer.encode_sources, []
     monkeypatch.setattr(model.tokenizer, "encode_sources", lambda t: encode(read.extend(t) or t))
     monkeypatch.setattr(screening, "_SMALLEST_LAYER", 0)

@@ -35,6 +35,7 @@ Screen::Screen(const LinearView& down, const LinearView& up, const LinearView& o
     scales_[token] = kernels().quantize_signed(level.data(), width(),
                                                static_cast<int8_t*>(rows_.get()) + token * width());
     bias_[token] = output.bias ? output.bias[token] : 0;
+    if (!settings_.counts_rest) continue;
     for (int i = 0; i < width(); ++i) mean_row_[i] += level[i] / output.outputs;
   }
 }
